@@ -1,0 +1,155 @@
+//! What a conclave consists of: its members, who may call whom, and each one's sandbox.
+//!
+//! A [`Manifest`] is part of the measurement, so it holds nothing that differs from host to host.
+
+mod role;
+
+use notation::Format;
+pub use role::{Role, RoleError};
+use serde::{Deserialize, Serialize};
+
+/// Members in the order in which they depend on each other: each calls only earlier ones.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Entry>", into = "Vec<Entry>")]
+pub struct Manifest(Vec<Entry>);
+
+/// One member.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    pub role: Role,
+    /// The members to which init connects this one.
+    pub calls: Vec<Role>,
+    pub sandbox: Sandbox,
+}
+
+/// No profile lets a member run a program, look into another process, or write outside the folders
+/// that it was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sandbox {
+    /// May resolve names and dial out.
+    Networked,
+    /// Has only the sockets that init hands it.
+    Isolated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ManifestError {
+    #[error("the manifest has no member")]
+    Empty,
+    #[error("the manifest names the {0} twice")]
+    Twice(Role),
+    #[error("the {caller} calls the {callee}, which must come before it in the manifest")]
+    Order { caller: Role, callee: Role },
+}
+
+const FORMAT: Format = Format::new("manifest", 1);
+
+impl Manifest {
+    pub fn new(mut members: Vec<Entry>) -> Result<Self, ManifestError> {
+        let mut earlier = Vec::new();
+        for Entry { role, calls, .. } in &mut members {
+            calls.sort_by_key(|callee| callee.as_str());
+            calls.dedup();
+            if earlier.contains(role) {
+                return Err(ManifestError::Twice(*role));
+            }
+            if let Some(&callee) = calls.iter().find(|callee| !earlier.contains(callee)) {
+                return Err(ManifestError::Order { caller: *role, callee });
+            }
+            earlier.push(*role);
+        }
+        if members.is_empty() { Err(ManifestError::Empty) } else { Ok(Self(members)) }
+    }
+
+    /// A keyserver, and an edge that calls it.
+    pub fn edge() -> Self {
+        Self(vec![
+            Entry { role: Role::Keyserver, calls: vec![], sandbox: Sandbox::Networked },
+            Entry { role: Role::Edge, calls: vec![Role::Keyserver], sandbox: Sandbox::Networked },
+        ])
+    }
+
+    /// A provisioner alone.
+    pub fn provisioner() -> Self {
+        Self(vec![Entry { role: Role::Provisioner, calls: vec![], sandbox: Sandbox::Networked }])
+    }
+
+    /// Callees come before their callers.
+    pub fn members(&self) -> &[Entry] {
+        &self.0
+    }
+
+    pub fn member(&self, role: Role) -> Option<&Entry> {
+        self.0.iter().find(|entry| entry.role == role)
+    }
+
+    pub fn allows(&self, caller: Role, callee: Role) -> bool {
+        self.member(caller).is_some_and(|entry| entry.calls.contains(&callee))
+    }
+
+    /// What is measured. Equal manifests give equal bytes, and no others do.
+    pub fn canonical_bytes(&self) -> Vec<u8> {
+        FORMAT.encode(self)
+    }
+}
+
+impl TryFrom<Vec<Entry>> for Manifest {
+    type Error = ManifestError;
+
+    fn try_from(members: Vec<Entry>) -> Result<Self, ManifestError> {
+        Self::new(members)
+    }
+}
+
+impl From<Manifest> for Vec<Entry> {
+    fn from(manifest: Manifest) -> Self {
+        manifest.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(change: impl FnOnce(&mut Vec<Entry>)) -> Result<Manifest, ManifestError> {
+        let mut members = Manifest::edge().0;
+        change(&mut members);
+        Manifest::new(members)
+    }
+
+    #[test]
+    fn only_the_edge_may_call_the_keyserver() {
+        let manifest = Manifest::edge();
+        assert!(manifest.allows(Role::Edge, Role::Keyserver));
+        assert!(!manifest.allows(Role::Keyserver, Role::Edge));
+        assert!(!manifest.allows(Role::Provisioner, Role::Keyserver));
+    }
+
+    #[test]
+    fn the_graph_and_the_sandbox_are_measured() {
+        let bytes = Manifest::edge().canonical_bytes();
+        assert_ne!(changed(|all| all[1].calls.clear()).unwrap().canonical_bytes(), bytes);
+        let isolated = changed(|all| all[0].sandbox = Sandbox::Isolated).unwrap();
+        assert_ne!(isolated.canonical_bytes(), bytes);
+        let repeated = changed(|all| all[1].calls.push(Role::Keyserver)).unwrap();
+        assert_eq!(repeated.canonical_bytes(), bytes);
+    }
+
+    #[test]
+    fn the_built_in_manifests_pass_their_own_checks() {
+        for manifest in [Manifest::edge(), Manifest::provisioner()] {
+            assert_eq!(FORMAT.decode(&manifest.canonical_bytes()), Ok(manifest));
+        }
+    }
+
+    #[test]
+    fn a_graph_that_init_cannot_run_is_refused() {
+        assert_eq!(changed(Vec::clear), Err(ManifestError::Empty));
+        let twice = changed(|all| all[1].role = Role::Keyserver);
+        assert_eq!(twice, Err(ManifestError::Twice(Role::Keyserver)));
+        let order = ManifestError::Order { caller: Role::Edge, callee: Role::Keyserver };
+        assert_eq!(changed(|all| all.reverse()), Err(order));
+    }
+}
