@@ -1,0 +1,45 @@
+//! Fuzz targets, one a module. Each has `run`, which must not panic whatever its input, and
+//! `seeds`, the well-formed inputs that mutation starts from. README.md says how to add one.
+
+pub mod config;
+pub mod domain;
+pub mod key_file;
+pub mod quantity;
+pub mod time;
+
+#[cfg(test)]
+mod mutation;
+
+#[derive(Debug)]
+pub struct Target {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+macro_rules! targets {
+    ($($name:ident,)*) => {
+        pub const TARGETS: &[Target] =
+            &[$(Target { name: stringify!($name), run: $name::run, seeds: $name::seeds }),*];
+
+        #[cfg(test)]
+        mod survives_mutated_seeds {
+            $(#[test]
+            fn $name() {
+                crate::mutation::exercise(crate::$name::run, &crate::$name::seeds());
+            })*
+        }
+    };
+}
+
+targets! {
+    config,
+    domain,
+    key_file,
+    quantity,
+    time,
+}
+
+fn texts(seeds: &[&str]) -> Vec<Vec<u8>> {
+    seeds.iter().map(|seed| seed.as_bytes().to_vec()).collect()
+}
