@@ -1,0 +1,226 @@
+//! The `[[site]]` tables of `phoenix.toml`.
+
+mod certificates;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use clock::Time;
+use notation::{ConfigError, ConfigFile, Domain, List, Period, Size, Spanned};
+use serde::Deserialize;
+
+use crate::signed::MAX_DOMAINS;
+use crate::{Content, File, Limits, Origin, Site, SiteKey, Timeouts};
+
+/// A site as its owner described it: all but the version, the policy and the signature.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub name: String,
+    pub lease: Period,
+    /// With no chains, the owner's local CA is to issue one.
+    pub content: Content,
+    pub keys: Vec<SiteKey>,
+    pub files: Vec<File>,
+}
+
+/// One `[[site]]`.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SiteTable {
+    name: Option<Spanned<String>>,
+    domains: Spanned<List<Domain>>,
+    origin: Option<Spanned<List<Origin>>>,
+    origin_ca: Option<Spanned<List<PathBuf>>>,
+    cert: Option<Spanned<List<PathBuf>>>,
+    key: Option<Spanned<List<PathBuf>>>,
+    lease: Option<Spanned<Period>>,
+    max_body: Option<Size>,
+    timeouts: Option<Spanned<Timeouts>>,
+}
+
+/// What reading a table needs besides the table.
+#[derive(Clone, Copy, Debug)]
+pub struct Reader<'a> {
+    pub file: &'a ConfigFile,
+    pub now: Time,
+    /// Whether the sites will run under `sim` alone, where plain HTTP to loopback is allowed.
+    pub only_sim: bool,
+    /// The owner's word for every origin, given on the command line.
+    pub allow_plain: bool,
+}
+
+const MAX_ORIGINS: usize = 64;
+const MIN_LEASE: Period = Period::seconds(1);
+
+impl Draft {
+    /// A site with every default, named after its first domain.
+    pub fn new(domains: Vec<Domain>, origins: Vec<Origin>) -> Self {
+        let mut distinct = Vec::new();
+        for domain in domains {
+            if !distinct.contains(&domain) {
+                distinct.push(domain);
+            }
+        }
+        Self {
+            name: distinct.first().map(Domain::to_string).unwrap_or_default(),
+            lease: Site::DEFAULT_LEASE,
+            content: Content { domains: distinct, origins, ..Content::default() },
+            keys: Vec::new(),
+            files: Vec::new(),
+        }
+    }
+}
+
+impl Reader<'_> {
+    /// Reads every file that the tables name, and checks all that can be checked offline.
+    pub fn drafts(&self, tables: Vec<SiteTable>) -> Result<Vec<Draft>, ConfigError> {
+        let mut domains = HashMap::new();
+        let mut names = HashMap::new();
+        let mut drafts = Vec::new();
+        for table in tables {
+            let at = table.domains.span();
+            let named_at = table.name.as_ref().map_or(at.clone(), Spanned::span);
+            let draft = self.draft(table)?;
+            for domain in &draft.content.domains {
+                if let Some(first) = domains.insert(domain.clone(), at.clone()) {
+                    return Err(self.repeated(at, first, &format!("the domain {domain}")));
+                }
+            }
+            if let Some(first) = names.insert(draft.name.clone(), named_at.clone()) {
+                return Err(self.repeated(named_at, first, &format!("the name {}", draft.name)));
+            }
+            drafts.push(draft);
+        }
+        Ok(drafts)
+    }
+
+    fn draft(&self, table: SiteTable) -> Result<Draft, ConfigError> {
+        let at = table.domains.span();
+        let domains = table.domains.into_inner().0;
+        if !(1..=MAX_DOMAINS).contains(&domains.len()) {
+            return Err(self.file.error(at, format!("a site has 1 to {MAX_DOMAINS} domains")));
+        }
+        let origins = table.origin.map(|origins| self.origins(origins)).transpose()?;
+        let mut draft = Draft::new(domains, origins.unwrap_or_default());
+        if let Some(name) = table.name {
+            if !(1..=253).contains(&name.get_ref().len())
+                || name.get_ref().contains(char::is_control)
+            {
+                return Err(self.file.error(name.span(), "a name is one line of 1 to 253 bytes"));
+            }
+            draft.name = name.into_inner();
+        }
+        if let Some(lease) = table.lease {
+            if *lease.get_ref() < MIN_LEASE {
+                return Err(self
+                    .file
+                    .error(lease.span(), format!("a lease is at least {MIN_LEASE}")));
+            }
+            draft.lease = lease.into_inner();
+        }
+        draft.content.limits = self.limits(table.max_body, table.timeouts)?;
+        if let Some(paths) = &table.origin_ca {
+            draft.content.origin_ca = self.certificates(paths)?;
+        }
+        match (&table.cert, &table.key) {
+            (Some(cert), key) => self.add_chains(&mut draft, cert, key.as_ref())?,
+            (None, Some(key)) => return Err(self.file.error(key.span(), "`key` needs a `cert`")),
+            (None, None) => {}
+        }
+        Ok(draft)
+    }
+
+    fn origins(&self, origins: Spanned<List<Origin>>) -> Result<Vec<Origin>, ConfigError> {
+        let at = origins.span();
+        let mut origins = origins.into_inner().0;
+        if !(1..=MAX_ORIGINS).contains(&origins.len()) {
+            return Err(self.file.error(at, format!("`origin` takes 1 to {MAX_ORIGINS} origins")));
+        }
+        for origin in &mut origins {
+            origin.allow_plain |= self.allow_plain;
+            if !origin.is_permitted(self.only_sim) {
+                let url = &origin.url;
+                let cause = format!(
+                    "the host could read and change all traffic to {url}; use https://, or accept \
+                     that with origin = {{ url = \"{url}\", allow_plain = true }}"
+                );
+                return Err(self.file.error(at, cause));
+            }
+        }
+        Ok(origins)
+    }
+
+    fn limits(
+        &self,
+        max_body: Option<Size>,
+        timeouts: Option<Spanned<Timeouts>>,
+    ) -> Result<Limits, ConfigError> {
+        let mut limits = Limits::default();
+        limits.max_body = max_body.unwrap_or(limits.max_body);
+        if let Some(timeouts) = timeouts {
+            let Timeouts { connect, response, idle } = *timeouts.get_ref();
+            if [connect, response, idle].contains(&Period::seconds(0)) {
+                return Err(self.file.error(timeouts.span(), "a timeout is longer than 0s"));
+            }
+            limits.timeouts = timeouts.into_inner();
+        }
+        Ok(limits)
+    }
+
+    fn repeated(&self, at: Range<usize>, first: Range<usize>, what: &str) -> ConfigError {
+        let line = self.file.error(first, "").line.unwrap_or_default();
+        self.file.error(at, format!("{what} already belongs to the site on line {line}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    pub(crate) const NOW: Time = Time::from_secs(1_800_000_000);
+
+    pub(crate) fn read(folder: &Path, text: &str) -> Result<Vec<Draft>, String> {
+        #[derive(Deserialize)]
+        struct Whole {
+            site: Vec<SiteTable>,
+        }
+        let file = ConfigFile::new(&folder.join("p.toml"), text.as_bytes());
+        let reader = Reader { file: &file, now: NOW, only_sim: true, allow_plain: false };
+        file.parse().and_then(|whole: Whole| reader.drafts(whole.site)).map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn an_origin_is_a_url_a_table_or_a_list_of_either() {
+        let origins = |value: &str| {
+            let text = format!("[[site]]\ndomains = 'A.test.'\norigin = {value}");
+            read(Path::new(""), &text).unwrap().remove(0).content.origins
+        };
+        assert_eq!(origins("'https://o.test'"), origins("{ url = 'https://o.test/' }"));
+        let two = origins("['https://o.test', { url = 'https://b.test', backup = true }]");
+        assert_eq!(two.iter().map(|origin| origin.backup).collect::<Vec<_>>(), [false, true]);
+    }
+
+    #[test]
+    fn a_mistake_is_reported_with_its_line() {
+        for (rest, error) in [
+            ("orgin = 'https://o.test'", "p.toml:3: unknown key `orgin`; did you mean `origin`?"),
+            ("origin = { uri = 'x' }", "p.toml:3: unknown key `uri`; did you mean `url`?"),
+            ("origin = 'o.test'", "p.toml:3: an origin's URL starts with https://"),
+            ("origin = 'http://o.test'", "p.toml:3: the host could read and change all traffic"),
+            ("origin = []", "p.toml:3: `origin` takes 1 to 64 origins"),
+            ("key = 'k.pem'", "p.toml:3: `key` needs a `cert`"),
+            ("timeouts = { idle = '0s' }", "p.toml:3: a timeout is longer than 0s"),
+            (
+                "[[site]]\ndomains = ['A.TEST']",
+                "p.toml:4: the domain a.test already belongs to the site on line 2",
+            ),
+        ] {
+            let text = format!("[[site]]\ndomains = ['a.test']\n{rest}");
+            let found = read(Path::new(""), &text).unwrap_err();
+            assert!(found.starts_with(error), "{found}");
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The document that an owner signs.
+//!
+//! Unknown fields are refused, so that an older edge never serves a site while ignoring part of
+//! it. A field at its default is left out, so that a site which uses no new feature stays readable.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use clock::Time;
+use notation::{Domain, Period};
+use secret::{Certificate, Digest, PublicKey};
+use serde::{Deserialize, Serialize};
+use tee::Policy;
+
+use crate::{Chain, Limits, Origin};
+
+/// One version of a site.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Site {
+    pub owner: PublicKey,
+    /// Tells the owner's sites apart, and stays the same when the domains change.
+    pub name: String,
+    pub version: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<Time>,
+    /// How long a conclave may serve the site without hearing from a provisioner.
+    pub lease: Period,
+    /// Which provisioners and conclaves may hold the site.
+    pub policy: Policy,
+    pub content: Content,
+}
+
+/// What is served, and how.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Content {
+    pub domains: Vec<Domain>,
+    /// Each covers all the domains.
+    pub chains: Vec<Chain>,
+    /// With none, the edge serves its demo page.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub origins: Vec<Origin>,
+    /// With none, origins are checked against the roots built into the binary.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub origin_ca: Vec<Certificate>,
+    pub limits: Limits,
+    /// The hashes of the [`File`](crate::File)s that travel beside the document.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub files: BTreeSet<Digest>,
+}
+
+/// The index of all state that belongs to a site. It is a hash of the owner's key and the site's
+/// name, so a domain that passes to another owner inherits nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SiteId(pub Digest);
+
+impl Site {
+    pub const DEFAULT_LEASE: Period = Period::seconds(24 * 3600);
+
+    pub fn id(&self) -> SiteId {
+        SiteId::new(&self.owner, &self.name)
+    }
+
+    /// The end of a lease that starts at `now`.
+    pub fn lease_end(&self, now: Time) -> Time {
+        let end = now + self.lease.0;
+        self.expires.map_or(end, |expires| end.min(expires))
+    }
+}
+
+impl Content {
+    /// Whether `host`, an ASCII name with no port, is one of the site's.
+    pub fn covers(&self, host: &str) -> bool {
+        self.domains.iter().any(|domain| domain.covers(host))
+    }
+
+    /// Changes whenever a reply that was cached under the old content could be wrong under this.
+    pub fn cache_digest(&self) -> Digest {
+        let sources: Vec<_> =
+            self.origins.iter().map(|origin| (&origin.url, &origin.host)).collect();
+        Digest::of(&crate::signed::DOCUMENT.encode(&(sources, &self.origin_ca)))
+    }
+}
+
+/// A site holds what the operator must not learn, such as its origins.
+impl fmt::Debug for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = f.debug_struct("Site");
+        shown.field("id", &self.id()).field("version", &self.version).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Content {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Content").field("domains", &self.domains).finish_non_exhaustive()
+    }
+}
+
+impl SiteId {
+    pub fn new(owner: &PublicKey, name: &str) -> Self {
+        Self(Digest::of_parts("phoenix site id", &[&owner.0, name.as_bytes()]))
+    }
+
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0.0
+    }
+}
+
+/// The first 16 digits, which is how logs and metrics name a site.
+impl fmt::Display for SiteId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.16}", self.0)
+    }
+}

@@ -1,0 +1,20 @@
+//! A site: everything that steers one owner's plaintext, in one signed, versioned document.
+//!
+//! The owner reads `[[site]]` tables into [`Draft`]s ([`config`]), makes each a [`Site`] and signs
+//! it. Everyone else gets a [`SignedSite`], and can use it only as a [`VerifiedSite`].
+
+mod chain;
+pub mod config;
+mod document;
+mod file;
+mod limits;
+mod origin;
+mod signed;
+
+pub use chain::{Chain, KeyId, SiteKey};
+pub use config::Draft;
+pub use document::{Content, Site, SiteId};
+pub use file::{File, Files};
+pub use limits::{Limits, Timeouts};
+pub use origin::{Address, Origin, OriginUrl};
+pub use signed::{SignedSite, SiteError, VerifiedSite};

@@ -1,0 +1,213 @@
+//! Signing a site, and the check that everyone who receives one makes.
+
+use std::fmt;
+use std::ops::Deref;
+
+use bytes::Bytes;
+use notation::{Domain, Format, FormatError, Size};
+use secret::{Digest, PublicKey, Signature, Signer};
+use serde::{Deserialize, Serialize};
+use tee::PlatformKind;
+
+use crate::{File, Files, Site, SiteId};
+
+/// A site as it travels and is stored. Nothing in it can be read before [`verify`](Self::verify).
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignedSite {
+    owner: PublicKey,
+    document: Bytes,
+    signature: Signature,
+}
+
+/// A site that its owner signed, that is sound, and whose files are all here. Only
+/// [`SignedSite::verify`] makes one.
+#[derive(Debug)]
+pub struct VerifiedSite {
+    site: Site,
+    id: SiteId,
+    signed: SignedSite,
+    files: Files,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SiteError {
+    #[error("the site was changed after it was signed, or is not signed by its owner")]
+    Signature,
+    #[error(transparent)]
+    Format(#[from] FormatError),
+    #[error("the site is larger than {MAX_DOCUMENT}, or its files than {}", File::MAX_TOTAL)]
+    TooLarge,
+    #[error("a site has 1 to {MAX_DOMAINS} domains and 1 to {MAX_CHAINS} certificates")]
+    Count,
+    #[error("a certificate of the site does not cover {0}")]
+    Uncovered(Domain),
+    #[error("an origin is on plain HTTP, and the owner has not allowed that")]
+    PlainOrigin,
+    #[error("the file {0} that the site names is missing")]
+    MissingFile(Digest),
+}
+
+pub(crate) const DOCUMENT: Format = Format::new("site", 1);
+pub(crate) const MAX_DOMAINS: usize = 1000;
+pub(crate) const MAX_CHAINS: usize = 4;
+const MAX_DOCUMENT: Size = Size::mib(4);
+const LABEL: &str = "phoenix site";
+
+impl Site {
+    pub fn sign(&self, owner: &Signer) -> SignedSite {
+        let document = Bytes::from(DOCUMENT.encode(self));
+        SignedSite { owner: owner.public_key(), signature: owner.sign(LABEL, &document), document }
+    }
+}
+
+impl SignedSite {
+    /// `find` looks up a file by its hash.
+    pub fn verify(
+        self,
+        mut find: impl FnMut(&Digest) -> Option<File>,
+    ) -> Result<VerifiedSite, SiteError> {
+        if self.size() > MAX_DOCUMENT.as_usize() {
+            return Err(SiteError::TooLarge);
+        }
+        let signed = self.owner.verify(LABEL, &self.document, &self.signature);
+        signed.map_err(|_| SiteError::Signature)?;
+        let site: Site = DOCUMENT.decode(&self.document)?;
+        if site.owner != self.owner {
+            return Err(SiteError::Signature);
+        }
+        check_soundness(&site)?;
+        let mut files = Files::new();
+        for digest in &site.content.files {
+            let file = find(digest).filter(|file| file.digest() == *digest);
+            files.insert(*digest, file.ok_or(SiteError::MissingFile(*digest))?);
+        }
+        if files.values().map(|file| file.bytes().len()).sum::<usize>() > File::MAX_TOTAL.as_usize()
+        {
+            return Err(SiteError::TooLarge);
+        }
+        Ok(VerifiedSite { id: site.id(), site, signed: self, files })
+    }
+
+    /// The document's length in bytes.
+    pub fn size(&self) -> usize {
+        self.document.len()
+    }
+}
+
+/// Owners are not trusted either, so what the config reader checks is checked again here.
+fn check_soundness(site: &Site) -> Result<(), SiteError> {
+    let content = &site.content;
+    if !(1..=MAX_DOMAINS).contains(&content.domains.len())
+        || !(1..=MAX_CHAINS).contains(&content.chains.len())
+    {
+        return Err(SiteError::Count);
+    }
+    let covered = |domain: &Domain| content.chains.iter().all(|chain| chain.leaf().covers(domain));
+    if let Some(domain) = content.domains.iter().find(|domain| !covered(domain)) {
+        return Err(SiteError::Uncovered(domain.clone()));
+    }
+    let only_sim = site.policy.conclave.iter().all(|rule| rule.platform == PlatformKind::Sim);
+    if !content.origins.iter().all(|origin| origin.is_permitted(only_sim)) {
+        return Err(SiteError::PlainOrigin);
+    }
+    Ok(())
+}
+
+impl fmt::Debug for SignedSite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SignedSite").field("owner", &self.owner).finish_non_exhaustive()
+    }
+}
+
+impl VerifiedSite {
+    pub fn id(&self) -> SiteId {
+        self.id
+    }
+
+    /// The hash of this version's document.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.signed.document)
+    }
+
+    pub fn signed(&self) -> &SignedSite {
+        &self.signed
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+}
+
+impl Deref for VerifiedSite {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use secret::Certificate;
+
+    use super::*;
+    use crate::{Content, OriginUrl};
+
+    fn site(owner: &Signer) -> Site {
+        let made = rcgen::generate_simple_self_signed(["a.test".to_owned()]).unwrap();
+        let chain = Certificate::read_all(made.cert.der()).unwrap().try_into().unwrap();
+        Site {
+            owner: owner.public_key(),
+            name: "a".into(),
+            version: 1,
+            expires: None,
+            lease: Site::DEFAULT_LEASE,
+            policy: tee::Policy::default(),
+            content: Content {
+                domains: vec!["a.test".parse().unwrap()],
+                chains: vec![chain],
+                origins: vec!["https://origin.test".parse::<OriginUrl>().unwrap().into()],
+                ..Content::default()
+            },
+        }
+    }
+
+    #[test]
+    fn a_site_changed_after_signing_is_refused() {
+        let owner = Signer::generate();
+        let site = site(&owner);
+        let signed = site.sign(&owner);
+        assert_eq!(*signed.clone().verify(|_| None).unwrap(), site);
+        for at in 0..signed.size() {
+            let mut document = signed.document.to_vec();
+            document[at] ^= 1;
+            let changed = SignedSite { document: document.into(), ..signed.clone() };
+            assert_eq!(changed.verify(|_| None).unwrap_err(), SiteError::Signature);
+        }
+    }
+
+    #[test]
+    fn nobody_can_sign_in_another_owners_name() {
+        let forged = site(&Signer::generate()).sign(&Signer::generate());
+        assert_eq!(forged.verify(|_| None).unwrap_err(), SiteError::Signature);
+    }
+
+    #[test]
+    fn a_signature_does_not_make_an_unsound_site_good() {
+        let owner = Signer::generate();
+        let refusal = |change: &dyn Fn(&mut Content)| {
+            let mut site = site(&owner);
+            change(&mut site.content);
+            site.sign(&owner).verify(|_| Some(Bytes::from("other").into())).unwrap_err()
+        };
+        let other: Domain = "b.test".parse().unwrap();
+        assert_eq!(
+            refusal(&|c| c.domains.push(other.clone())),
+            SiteError::Uncovered(other.clone())
+        );
+        assert_eq!(refusal(&|c| c.chains.clear()), SiteError::Count);
+        assert_eq!(refusal(&|c| c.origins[0].url.tls = false), SiteError::PlainOrigin);
+        let named = Digest::of(b"rules");
+        assert_eq!(refusal(&|c| c.files = [named].into()), SiteError::MissingFile(named));
+    }
+}
