@@ -1,0 +1,37 @@
+//! [`Phoenix`] runs the binary, [`Origin`] stands behind it and [`Client`] in front. Every call
+//! blocks, gives up after [`fixtures::PATIENCE`] and panics unless its name starts with `try_`.
+
+mod client;
+mod load;
+mod origin;
+mod phoenix;
+mod process;
+mod search;
+mod setup;
+mod wire;
+
+pub use client::{Client, Connection, Http, Request};
+pub use load::Load;
+pub use origin::{Exchange, Gate, Origin, closed_port};
+pub use phoenix::Phoenix;
+pub use process::{Finished, Process, run};
+pub use search::{Haystack, files_under};
+pub use setup::{Setup, site};
+pub use wire::{Message, Wire};
+
+/// Bytes in which no stretch repeats, so that a lost or swapped piece shows.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    secret::fill_random(&mut bytes);
+    bytes
+}
+
+/// A word that exists nowhere else, for searching later.
+pub fn canary() -> String {
+    format!("c{}", hex::encode(noise(12)))
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}

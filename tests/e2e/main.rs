@@ -1,0 +1,21 @@
+//! The real `phoenix` binary against real clients and origins, on loopback. One module a topic;
+//! `harness` has what they share, and docs/testing.md an example.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![allow(unreachable_pub, reason = "nothing links to a test binary")]
+
+mod harness;
+
+mod bad_requests;
+mod caching;
+mod clients;
+mod config;
+mod crashes;
+mod files;
+mod http2;
+mod lifecycle;
+mod origins;
+mod proxying;
+mod secrecy;
+mod tenants;
+mod tls;
