@@ -171,7 +171,7 @@ fn one_of<T: PartialEq + Display>(
     let mut shown: Vec<String> = wanted.iter().take(MOST_SHOWN).map(T::to_string).collect();
     match wanted.len() {
         0 => shown.push("none".into()),
-        ..=MOST_SHOWN => {}
+        1..=MOST_SHOWN => {}
         all => shown.push(format!("{} more", all - MOST_SHOWN)),
     }
     let found = found.map_or("missing".into(), |found| found.to_string());
