@@ -1,0 +1,100 @@
+//! Init: holds the platform, and starts and stops the members in the manifest's order.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use manifest::Role;
+use tee::Sim;
+
+use crate::message::{FromParent, ToParent};
+use crate::post::{Post, Sender};
+use crate::process::{enter, log};
+use crate::supervise::{Members, Seat};
+use crate::{Setup, identity};
+
+/// The whole of `phoenix internal init`. Call it on the main thread: members die with the thread
+/// that started them.
+pub fn run_init() -> ExitCode {
+    let result = enter("init").and_then(|socket| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(async {
+            let post = Post::new(socket, Sender::Parent)?;
+            let Err(error) = run(&post).await else { return Ok(ExitCode::SUCCESS) };
+            _ = post.send(&ToParent::Failed(error.to_string()), &[]).await;
+            Ok(ExitCode::FAILURE)
+        });
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error: io::Error| {
+        log(format_args!("init: {error}"));
+        ExitCode::FAILURE
+    })
+}
+
+/// Returns only when no member is left.
+async fn run(post: &Post) -> io::Result<()> {
+    let members = receive_start(post).await?;
+    let supervising = join_all(members.seats.iter().map(|seat| members.supervise(seat)));
+    let announcing = async {
+        for seat in &members.seats {
+            seat.was_ready().await;
+        }
+        _ = post.send(&ToParent::Ready, &[]).await;
+    };
+    tokio::select! {
+        results = supervising => results.into_iter().collect::<Result<(), _>>().map_err(io::Error::other),
+        never = async { tokio::join!(announcing, obey(post, &members)); std::future::pending().await } => never,
+    }
+}
+
+async fn receive_start(post: &Post) -> io::Result<Members> {
+    let mut setups = BTreeMap::<Role, Arc<Setup>>::new();
+    loop {
+        match post.receive().await? {
+            (FromParent::Setup(role, setup), sockets) => {
+                setups.insert(role, setup.unpack(sockets)?);
+            }
+            (FromParent::Start { manifest, sim_root }, _) => {
+                let identity = identity(&manifest).map_err(io::Error::other)?;
+                let platform = Arc::new(Sim::new(sim_root, identity));
+                let seats = manifest.members().iter().map(|entry| {
+                    Seat::new(entry.clone(), setups.remove(&entry.role).unwrap_or_default())
+                });
+                return Ok(Members { seats: seats.collect(), manifest, platform });
+            }
+            (FromParent::Stop(_), _) => return Err(io::Error::other("stopped before the start")),
+        }
+    }
+}
+
+/// Goes on listening during a drain, because the parent's death must cut that short.
+async fn obey(post: &Post, members: &Members) {
+    let (stop, mut stops) = tokio::sync::mpsc::unbounded_channel::<Duration>();
+    let listening = async {
+        while let Ok((letter, sockets)) = post.receive().await {
+            match letter {
+                FromParent::Setup(role, setup) => match (members.seat(role), setup.unpack(sockets))
+                {
+                    (Some(seat), Ok(setup)) => seat.reload(setup),
+                    (_, Err(error)) => log(format_args!("the {role} keeps its settings: {error}")),
+                    (None, _) => {}
+                },
+                FromParent::Stop(grace) => _ = stop.send(grace),
+                FromParent::Start { .. } => break,
+            }
+        }
+        members.kill();
+    };
+    let draining = async {
+        let Some(grace) = stops.recv().await else { return };
+        for seat in members.seats.iter().rev() {
+            seat.stop(grace).await;
+        }
+    };
+    tokio::join!(listening, draining);
+}

@@ -1,0 +1,75 @@
+//! What init says to its parent and its members, and they to it.
+//!
+//! The enums are letters, which can carry descriptors. The rest are a member's calls to init.
+
+use std::time::Duration;
+
+use channel::Call;
+use manifest::{Manifest, Role, Sandbox};
+use notation::Size;
+use secret::{Digest, Key};
+use serde::{Deserialize, Serialize};
+use tee::Evidence;
+
+use crate::setup::Packed;
+
+/// Of the calls to init, whose largest reply is evidence with its collateral.
+pub(crate) const CALL_LIMIT: Size = Size::kib(256);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum FromParent {
+    /// Before `Start`, and again on each reload.
+    Setup(Role, Packed),
+    Start {
+        manifest: Manifest,
+        #[serde(with = "secret::exposed")]
+        sim_root: Key,
+    },
+    Stop(Duration),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ToParent {
+    Ready,
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ToMember {
+    /// The first letter. It carries the socket for calls to init, and a `Setup` follows it.
+    Start(Sandbox),
+    Setup(Packed),
+    /// Carries the socket that the `Connect` with this number asked for.
+    Connected(u64),
+    NotConnected(u64, String),
+    /// Carries a socket whose other end went to this role.
+    Caller(Role),
+    Stop(Duration),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum FromMember {
+    Ready,
+    Connect(u64, Role),
+    Failed(String),
+}
+
+/// Names no role: init knows who is asking.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Attest(pub(crate) Digest);
+
+impl Call for Attest {
+    const METHOD: &str = "attest";
+    type Reply = Evidence;
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GetSealingKey;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SealingKey(#[serde(with = "secret::exposed")] pub(crate) Key);
+
+impl Call for GetSealingKey {
+    const METHOD: &str = "sealing_key";
+    type Reply = Option<SealingKey>;
+}
