@@ -3,6 +3,8 @@
 
 pub mod config;
 pub mod domain;
+pub mod evidence;
+pub mod frame;
 pub mod key_file;
 pub mod quantity;
 pub mod time;
@@ -35,6 +37,8 @@ macro_rules! targets {
 targets! {
     config,
     domain,
+    evidence,
+    frame,
     key_file,
     quantity,
     time,
