@@ -9,6 +9,8 @@ mod document;
 mod file;
 mod limits;
 mod origin;
+#[cfg(any(test, feature = "sample"))]
+mod sample;
 mod signed;
 
 pub use chain::{Chain, KeyId, SiteKey};

@@ -148,28 +148,13 @@ impl Deref for VerifiedSite {
 
 #[cfg(test)]
 mod tests {
-    use secret::Certificate;
-
     use super::*;
     use crate::{Content, OriginUrl};
 
     fn site(owner: &Signer) -> Site {
-        let made = rcgen::generate_simple_self_signed(["a.test".to_owned()]).unwrap();
-        let chain = Certificate::read_all(made.cert.der()).unwrap().try_into().unwrap();
-        Site {
-            owner: owner.public_key(),
-            name: "a".into(),
-            version: 1,
-            expires: None,
-            lease: Site::DEFAULT_LEASE,
-            policy: tee::Policy::default(),
-            content: Content {
-                domains: vec!["a.test".parse().unwrap()],
-                chains: vec![chain],
-                origins: vec!["https://origin.test".parse::<OriginUrl>().unwrap().into()],
-                ..Content::default()
-            },
-        }
+        let (mut site, _) = Site::sample(owner, "a.test", tee::Policy::default());
+        site.content.origins.push("https://origin.test".parse::<OriginUrl>().unwrap().into());
+        site
     }
 
     #[test]

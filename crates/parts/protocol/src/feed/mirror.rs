@@ -1,0 +1,124 @@
+//! The receiving end of a feed, which takes nothing on trust.
+
+use std::collections::{HashMap, HashSet};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use clock::Time;
+use site::{Files, SiteId, VerifiedSite};
+
+use super::{Changes, Lease, Problem, Watch};
+
+/// What a client has accepted. It outlives connections, and so does its memory of versions.
+#[derive(Debug)]
+pub struct Mirror<S> {
+    sequence: u64,
+    leases: HashMap<SiteId, Lease<S>>,
+    files: Files,
+    highest: HashMap<SiteId, u64>,
+    /// The server means another version than the one held, so its renewals do not count.
+    refused: HashMap<SiteId, Problem>,
+}
+
+/// What changed in a mirror.
+#[derive(Debug)]
+pub struct Update<S> {
+    /// New, changed or renewed. A site that did not change keeps its `Arc`.
+    pub leased: Vec<Lease<S>>,
+    pub removed: Vec<SiteId>,
+    /// Set once the mirror has all of a revision.
+    pub revision: Option<u64>,
+}
+
+impl<S> Default for Mirror<S> {
+    fn default() -> Self {
+        Self {
+            sequence: 0,
+            leases: HashMap::new(),
+            files: Files::new(),
+            highest: HashMap::new(),
+            refused: HashMap::new(),
+        }
+    }
+}
+
+impl<S> Mirror<S> {
+    pub fn watch(&self) -> Watch<S> {
+        Watch { after: self.sequence, secrets: PhantomData }
+    }
+
+    /// `accept` says whether the server may lease a site until a time, and may shorten that.
+    pub fn apply(
+        &mut self,
+        changes: Changes<S>,
+        accept: impl Fn(&VerifiedSite, Time) -> Result<Time, String>,
+    ) -> Update<S> {
+        self.sequence = changes.sequence;
+        let mut removed = changes.removed;
+        if let Some(present) = changes.present {
+            let present: HashSet<SiteId> = present.into_iter().collect();
+            removed.extend(self.leases.keys().filter(|site| !present.contains(site)));
+            self.files.clear();
+            self.refused.clear();
+        }
+        for site in &removed {
+            self.leases.remove(site);
+            self.refused.remove(site);
+        }
+        self.files.extend(changes.files.into_iter().map(|file| (file.digest(), file)));
+
+        let mut offered = Vec::new();
+        for (site, end) in changes.renewed {
+            let held = self.leases.get(&site).filter(|_| !self.refused.contains_key(&site));
+            offered.extend(held.map(|held| Lease { end, ..held.clone() }));
+        }
+        for (site, signed, secrets, end) in changes.sites {
+            let held = self.leases.get(&site).filter(|held| *held.site.signed() == signed);
+            let verified = match held {
+                Some(held) => Ok(held.site.clone()),
+                None => signed.verify(|digest| self.files.get(digest).cloned()).map(Arc::new),
+            };
+            match verified {
+                Ok(verified) if verified.id() == site => {
+                    offered.push(Lease { site: verified, secrets, end });
+                }
+                Ok(_) => self.refuse(site, "it was sent under another site's id".into()),
+                Err(error) => self.refuse(site, error.to_string()),
+            }
+        }
+        for digest in &changes.dropped_files {
+            self.files.remove(digest);
+        }
+        let leased = offered.into_iter().filter_map(|lease| self.take(lease, &accept)).collect();
+        Update { leased, removed, revision: changes.revision }
+    }
+
+    /// Records that the offered version of a site cannot be served. An older one that is being
+    /// served goes on until its lease ends.
+    pub fn refuse(&mut self, site: SiteId, cause: String) {
+        self.refused.insert(site, Problem { site, cause });
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        self.refused.values().cloned().collect()
+    }
+
+    fn take(
+        &mut self,
+        lease: Lease<S>,
+        accept: impl Fn(&VerifiedSite, Time) -> Result<Time, String>,
+    ) -> Option<Lease<S>> {
+        let (site, version) = (lease.site.id(), lease.site.version);
+        let end = match self.highest.get(&site) {
+            Some(&seen) if version < seen => Err(format!(
+                "version {version} is older than version {seen}, which was seen before"
+            )),
+            _ => accept(&lease.site, lease.end),
+        };
+        let lease = Lease { end: end.map_err(|cause| self.refuse(site, cause)).ok()?, ..lease };
+        self.highest.insert(site, version);
+        self.refused.remove(&site);
+        self.leases.insert(site, lease.clone());
+        Some(lease)
+    }
+}

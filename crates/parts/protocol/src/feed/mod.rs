@@ -1,0 +1,101 @@
+//! Sites flow downstream as differences, and word that they are live flows back.
+//!
+//! A server posts its sites on a [`Board`] and keeps a [`Reader`] for each client. The client
+//! keeps a [`Mirror`], which checks every site for itself. `S` is the secrets that travel with a
+//! site, which are fewer at each step.
+
+mod board;
+mod mirror;
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use board::{Board, Outcome, Reader};
+use channel::Call;
+use clock::Time;
+pub use mirror::{Mirror, Update};
+use secret::Digest;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use site::{File, SignedSite, SiteId, VerifiedSite};
+
+/// A site, what is held with it, and until when it may be served.
+#[derive(Debug)]
+pub struct Lease<S> {
+    pub site: Arc<VerifiedSite>,
+    pub secrets: Arc<S>,
+    pub end: Time,
+}
+
+/// Waits for differences, or for [`Watch::PATIENCE`] if there are none.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Watch<S> {
+    /// The last reply that was applied. If it is not the last that was sent, the feed starts over.
+    after: u64,
+    #[serde(skip)]
+    secrets: PhantomData<fn() -> S>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Changes<S> {
+    sequence: u64,
+    /// The board's revision, unless more of it is still to come.
+    revision: Option<u64>,
+    /// Set when the feed starts over: all the sites on offer, so that the client can drop the rest.
+    present: Option<Vec<SiteId>>,
+    files: Vec<File>,
+    dropped_files: Vec<Digest>,
+    sites: Vec<(SiteId, SignedSite, Arc<S>, Time)>,
+    renewed: Vec<(SiteId, Time)>,
+    removed: Vec<SiteId>,
+}
+
+/// Says that all of a revision is being served, but for these sites.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Applied {
+    pub revision: u64,
+    pub problems: Vec<Problem>,
+}
+
+/// Why a site is not served. It may quote the site, so it goes to the owner and never to a log.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub site: SiteId,
+    pub cause: String,
+}
+
+impl<S> Watch<S> {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    /// A peer that has not answered by now is gone.
+    pub const DEADLINE: Duration = Duration::from_secs(40);
+}
+
+impl<S: Serialize + DeserializeOwned + Send + Sync + 'static> Call for Watch<S> {
+    const METHOD: &'static str = "watch";
+    type Reply = Changes<S>;
+}
+
+impl Applied {
+    pub const DEADLINE: Duration = Duration::from_secs(5);
+}
+
+impl Call for Applied {
+    const METHOD: &'static str = "applied";
+    type Reply = ();
+}
+
+impl<S> Clone for Lease<S> {
+    fn clone(&self) -> Self {
+        Self { site: self.site.clone(), secrets: self.secrets.clone(), end: self.end }
+    }
+}
+
+impl std::fmt::Debug for Problem {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Problem").field("site", &self.site).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,113 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use secret::Signer;
+use site::Site;
+
+use super::*;
+
+const END: Time = Time::from_secs(1000);
+
+fn lease(owner: &Signer, domain: &str, version: u64, files: &[&File]) -> Lease<u8> {
+    let (mut site, _) = Site::sample(owner, domain, tee::Policy::default());
+    site.version = version;
+    site.content.files = files.iter().map(|file| file.digest()).collect();
+    let find = |digest: &Digest| files.iter().copied().find(|f| f.digest() == *digest).cloned();
+    Lease { site: Arc::new(site.sign(owner).verify(find).unwrap()), secrets: Arc::new(7), end: END }
+}
+
+fn post(board: &Board<u8>, lease: &Lease<u8>) -> u64 {
+    board.post(|leases| drop(leases.insert(lease.site.id(), lease.clone())))
+}
+
+async fn read(reader: &Reader<u8>, mirror: &Mirror<u8>) -> Changes<u8> {
+    reader.next(mirror.watch(), |lease| Ok(lease.secrets.clone())).await
+}
+
+async fn follow(reader: &Reader<u8>, mirror: &mut Mirror<u8>) -> Update<u8> {
+    let changes = read(reader, mirror).await;
+    mirror.apply(changes, |_, end| Ok(end))
+}
+
+#[tokio::test]
+async fn only_differences_travel_and_a_shared_file_travels_once() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let (reader, file) = (board.reader(), File::from(Bytes::from("rules")));
+    let (a, b) = (lease(&owner, "a.test", 1, &[&file]), lease(&owner, "b.test", 1, &[&file]));
+    post(&board, &a);
+    let first = follow(&reader, &mut mirror).await.leased.remove(0);
+
+    post(&board, &b);
+    post(&board, &Lease { end: END + Duration::from_secs(1), ..a });
+    let changes = read(&reader, &mirror).await;
+    assert_eq!((changes.sites.len(), changes.renewed.len(), changes.files.len()), (1, 1, 0));
+    let update = mirror.apply(changes, |_, end| Ok(end));
+    assert!(Arc::ptr_eq(&update.leased[0].site, &first.site));
+    assert_eq!(update.leased[1].site.files()[&file.digest()], file);
+
+    board.post(|leases| leases.clear());
+    let changes = read(&reader, &mirror).await;
+    assert_eq!((changes.removed.len(), changes.dropped_files), (2, vec![file.digest()]));
+}
+
+#[tokio::test]
+async fn after_a_lost_reply_the_feed_starts_over_and_drops_what_is_gone() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let (reader, a) = (board.reader(), lease(&owner, "a.test", 1, &[]));
+    post(&board, &a);
+    follow(&reader, &mut mirror).await;
+    board.post(|leases| leases.clear());
+    drop(read(&reader, &mirror).await);
+    assert_eq!(follow(&reader, &mut mirror).await.removed, [a.site.id()]);
+}
+
+#[tokio::test]
+async fn a_large_revision_comes_in_pages() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    for (byte, domain) in [(1, "a.test"), (2, "b.test")] {
+        post(&board, &lease(&owner, domain, 1, &[&Bytes::from(vec![byte; 9 << 20]).into()]));
+    }
+    let reader = board.reader();
+    for revision in [None, Some(2)] {
+        let update = follow(&reader, &mut mirror).await;
+        assert_eq!((update.leased.len(), update.revision), (1, revision));
+    }
+}
+
+#[tokio::test]
+async fn an_older_version_is_refused_and_cannot_renew_the_newer() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let (reader, old) = (board.reader(), lease(&owner, "a.test", 1, &[]));
+    post(&board, &lease(&owner, "a.test", 2, &[]));
+    follow(&reader, &mut mirror).await;
+    for end in [END, END + Duration::from_secs(1)] {
+        post(&board, &Lease { end, ..old.clone() });
+        assert!(follow(&reader, &mut mirror).await.leased.is_empty());
+        assert!(mirror.problems()[0].cause.contains("version 1 is older than version 2"));
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_is_not_accepted_cannot_renew_a_lease() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let (reader, a) = (board.reader(), lease(&owner, "a.test", 1, &[]));
+    post(&board, &a);
+    follow(&reader, &mut mirror).await;
+    post(&board, &Lease { end: END + Duration::from_secs(1), ..a });
+    let changes = read(&reader, &mirror).await;
+    assert!(mirror.apply(changes, |_, _| Err("a stranger".into())).leased.is_empty());
+}
+
+#[tokio::test]
+async fn a_revision_is_live_once_its_readers_say_so() {
+    let (owner, board, mirror) = (Signer::generate(), Board::new(), Mirror::<u8>::default());
+    let (reader, a) = (board.reader(), lease(&owner, "a.test", 1, &[]));
+    let revision = post(&board, &a);
+    let changes = reader.next(mirror.watch(), |_| Err("not for you".into())).await;
+    assert!(changes.sites.is_empty());
+    assert_eq!(board.outcome(revision, 1, Duration::ZERO).await.behind, 1);
+    reader.applied(Applied { revision, problems: Vec::new() });
+    let problems = vec![Problem { site: a.site.id(), cause: "not for you".into() }];
+    let outcome = board.outcome(revision, 1, Duration::MAX).await;
+    assert_eq!(outcome, Outcome { live: 1, behind: 0, problems });
+}

@@ -1,0 +1,152 @@
+//! Calls to a keyserver: a feed of sites with [`EdgeSecrets`], and signatures. No call returns a
+//! private key.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use channel::{Call, CallError, Client, Stream};
+use clock::Time;
+use rustls::SignatureScheme;
+use secret::Key;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use site::{KeyId, SiteId, VerifiedSite};
+
+use crate::FRAME_LIMIT;
+use crate::feed::{Applied, Mirror, Problem, Watch};
+
+/// An edge's link to its keyserver. Clones share it, and it reconnects by itself.
+#[derive(Clone, Debug)]
+pub struct Keyserver(Client);
+
+/// Follows the sites that the keyserver holds.
+#[derive(Debug)]
+pub struct SiteWatch {
+    client: Client,
+    mirror: Mirror<EdgeSecrets>,
+    unacknowledged: Option<u64>,
+    problems: HashMap<SiteId, Problem>,
+}
+
+#[derive(Debug, Default)]
+pub struct SiteChanges {
+    /// New, changed or renewed. A site that did not change keeps its `Arc`.
+    pub leased: Vec<LeasedSite>,
+    pub removed: Vec<SiteId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct LeasedSite {
+    pub site: Arc<VerifiedSite>,
+    pub lease_end: Time,
+    /// The site's own symmetric key, from which the edge derives those that it needs.
+    pub key: Key,
+}
+
+/// What an edge gets with a site.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EdgeSecrets {
+    #[serde(with = "secret::exposed")]
+    pub key: Key,
+}
+
+/// Signs one message of a TLS handshake.
+#[derive(Serialize, Deserialize)]
+pub struct Sign {
+    pub site: SiteId,
+    pub key: KeyId,
+    /// TLS's number for the signature scheme.
+    pub scheme: u16,
+    pub message: ByteBuf,
+}
+
+impl Call for Sign {
+    const METHOD: &'static str = "sign";
+    const REPEATABLE: bool = true;
+    type Reply = ByteBuf;
+}
+
+/// Long enough for a keyserver to restart and get its keys again.
+const SIGN_DEADLINE: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+impl Keyserver {
+    /// The link runs on the current runtime. `connect` must bound its own time.
+    pub fn new<S, E, F>(connect: impl FnMut() -> F + Send + 'static) -> Self
+    where
+        S: Stream,
+        E: fmt::Display,
+        F: Future<Output = Result<S, E>> + Send,
+    {
+        Self(Client::reconnecting(FRAME_LIMIT, connect))
+    }
+
+    pub async fn sign(
+        &self,
+        site: SiteId,
+        key: KeyId,
+        scheme: SignatureScheme,
+        message: &[u8],
+    ) -> Result<Vec<u8>, CallError> {
+        let call = Sign { site, key, scheme: scheme.into(), message: ByteBuf::from(message) };
+        Ok(self.0.call(&call, SIGN_DEADLINE).await?.into_vec())
+    }
+
+    /// A link carries at most one watch.
+    pub fn sites(&self) -> SiteWatch {
+        SiteWatch {
+            client: self.0.clone(),
+            mirror: Mirror::default(),
+            unacknowledged: None,
+            problems: HashMap::new(),
+        }
+    }
+}
+
+impl SiteWatch {
+    /// Says that the last changes are live, and waits for the next, through any restart of the
+    /// keyserver. The first call returns every site. Do not drop the future and call again.
+    pub async fn next(&mut self) -> SiteChanges {
+        if let Some(revision) = self.unacknowledged.take() {
+            let mut problems = self.mirror.problems();
+            problems.extend(self.problems.values().cloned());
+            // If this is lost, so is the link, and the feed starts over.
+            let _ = self.client.call(&Applied { revision, problems }, Applied::DEADLINE).await;
+        }
+        let mut all = SiteChanges::default();
+        while self.unacknowledged.is_none() {
+            let watch = self.mirror.watch();
+            let Ok(changes) = self.client.call(&watch, Watch::<EdgeSecrets>::DEADLINE).await else {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                continue;
+            };
+            let update = self.mirror.apply(changes, |_, end| Ok(end));
+            self.unacknowledged = update.revision;
+            for site in update.removed {
+                all.leased.retain(|leased| leased.site.id() != site);
+                all.removed.push(site);
+                self.problems.remove(&site);
+            }
+            for lease in update.leased {
+                let (site, key) = (lease.site, lease.secrets.key.clone());
+                all.removed.retain(|&removed| removed != site.id());
+                self.problems.remove(&site.id());
+                all.leased.push(LeasedSite { site, lease_end: lease.end, key });
+            }
+        }
+        all
+    }
+
+    /// Tells the owner, and not the host, why a site from the last changes cannot be served.
+    pub fn report(&mut self, site: SiteId, cause: impl fmt::Display) {
+        self.problems.insert(site, Problem { site, cause: cause.to_string() });
+    }
+}
+
+impl fmt::Debug for Sign {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sign").field("site", &self.site).finish_non_exhaustive()
+    }
+}

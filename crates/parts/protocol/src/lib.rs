@@ -1,0 +1,11 @@
+//! What owners, provisioners, keyservers and edges say to each other.
+//!
+//! An owner pushes sites with the calls in [`provisioner`]. They flow from there to keyservers,
+//! and on to edges, through the same [`feed`] of differences. An edge signs through [`keyserver`].
+
+pub mod feed;
+pub mod keyserver;
+pub mod provisioner;
+
+/// The largest call or reply on a link that carries sites.
+pub const FRAME_LIMIT: notation::Size = notation::Size::mib(64);
