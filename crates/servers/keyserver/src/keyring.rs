@@ -1,0 +1,149 @@
+//! One site's keys, and the decision to sign with one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clock::Time;
+use protocol::feed::Lease;
+use protocol::keyserver::{EdgeSecrets, Sign};
+use protocol::provisioner::Grant;
+use rustls::sign::SigningKey;
+use secret::KeyError;
+use site::KeyId;
+
+use crate::handshake;
+
+#[derive(Debug)]
+pub(crate) struct Keyring {
+    grant: Arc<Grant>,
+    edge: Arc<EdgeSecrets>,
+    keys: Vec<Loaded>,
+}
+
+#[derive(Clone, Debug)]
+struct Loaded {
+    id: KeyId,
+    key: Arc<dyn SigningKey>,
+    /// Set once the site has another certificate.
+    retires: Option<Time>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("the site's lease has ended")]
+    LeaseEnded,
+    #[error("the keyserver signs only TLS handshake messages")]
+    NotHandshake,
+    #[error("the site has no such key")]
+    UnknownKey,
+    #[error("the key does not sign with that scheme")]
+    Scheme,
+    #[error("signing failed")]
+    Failed,
+}
+
+/// A replaced key still signs for this long, because handshakes that began with its certificate
+/// are under way and the edge learns of the change after the keyserver.
+const OVERLAP: Duration = Duration::from_secs(15);
+
+impl Keyring {
+    /// Returns `before` itself if the grant is the same, as it is in a renewal.
+    pub(crate) fn load(
+        grant: &Arc<Grant>,
+        before: Option<Arc<Self>>,
+        now: Time,
+    ) -> Result<Arc<Self>, KeyError> {
+        let mut keys = Vec::new();
+        if let Some(same) = before.as_ref().filter(|before| Arc::ptr_eq(&before.grant, grant)) {
+            return Ok(same.clone());
+        }
+        for key in &grant.keys {
+            let key = key.0.load()?;
+            let id = KeyId::of(&key.public_key().ok_or(KeyError::Unsupported)?);
+            keys.push(Loaded { id, key, retires: None });
+        }
+        for old in before.iter().flat_map(|before| &before.keys) {
+            if old.is_usable(now) && keys.iter().all(|new| new.id != old.id) {
+                keys.push(Loaded { retires: old.retires.or(Some(now + OVERLAP)), ..old.clone() });
+            }
+        }
+        Ok(Arc::new(Self { grant: grant.clone(), edge: Arc::new(grant.edge.clone()), keys }))
+    }
+
+    pub(crate) fn edge(&self) -> Arc<EdgeSecrets> {
+        self.edge.clone()
+    }
+}
+
+impl Loaded {
+    fn is_usable(&self, now: Time) -> bool {
+        self.retires.is_none_or(|retires| now < retires)
+    }
+}
+
+pub(crate) fn sign(lease: &Lease<Keyring>, call: &Sign, now: Time) -> Result<Vec<u8>, Refusal> {
+    if lease.end <= now {
+        return Err(Refusal::LeaseEnded);
+    }
+    if !handshake::is_server_message(&call.message) {
+        return Err(Refusal::NotHandshake);
+    }
+    let loaded = lease.secrets.keys.iter().find(|key| key.id == call.key && key.is_usable(now));
+    let signer = loaded.ok_or(Refusal::UnknownKey)?.key.choose_scheme(&[call.scheme.into()]);
+    signer.ok_or(Refusal::Scheme)?.sign(&call.message).map_err(|_| Refusal::Failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use secret::{Key, Signer};
+    use site::Site;
+
+    use super::*;
+
+    const NOW: Time = Time::from_secs(1000);
+
+    /// A lease, and a call that it allows.
+    fn leased(domain: &str, before: Option<Arc<Keyring>>) -> (Lease<Keyring>, Sign) {
+        let owner = Signer::generate();
+        let (site, key) = Site::sample(&owner, domain, tee::Policy::default());
+        let chain = &site.content.chains[0];
+        let call = Sign {
+            site: site.id(),
+            key: chain.key_id(),
+            scheme: chain.key_kind().schemes()[0].into(),
+            message: handshake::tests::certificate_verify().into(),
+        };
+        let grant = Arc::new(Grant { keys: vec![key], edge: EdgeSecrets { key: Key::generate() } });
+        let secrets = Keyring::load(&grant, before, NOW).unwrap();
+        let site = Arc::new(site.sign(&owner).verify(|_| None).unwrap());
+        (Lease { end: site.lease_end(NOW), site, secrets }, call)
+    }
+
+    #[test]
+    fn only_handshake_messages_are_signed() {
+        let (lease, call) = leased("a.test", None);
+        assert!(sign(&lease, &call, NOW).is_ok());
+        let other = Sign { message: b"a certificate request".to_vec().into(), ..call };
+        assert_eq!(sign(&lease, &other, NOW), Err(Refusal::NotHandshake));
+    }
+
+    #[test]
+    fn nothing_is_signed_once_the_lease_has_ended() {
+        let (lease, call) = leased("a.test", None);
+        assert_eq!(sign(&lease, &call, lease.end), Err(Refusal::LeaseEnded));
+    }
+
+    #[test]
+    fn one_sites_lease_does_not_reach_anothers_key() {
+        let ((lease, _), (_, call)) = (leased("a.test", None), leased("b.test", None));
+        assert_eq!(sign(&lease, &call, NOW), Err(Refusal::UnknownKey));
+    }
+
+    #[test]
+    fn a_replaced_key_finishes_its_handshakes_and_then_retires() {
+        let (old, call) = leased("a.test", None);
+        let (new, _) = leased("a.test", Some(old.secrets));
+        assert!(sign(&new, &call, NOW).is_ok());
+        assert_eq!(sign(&new, &call, NOW + OVERLAP), Err(Refusal::UnknownKey));
+    }
+}
