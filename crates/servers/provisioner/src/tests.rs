@@ -1,0 +1,208 @@
+//! A real provisioner on loopback, with the test as its owners, its keyservers and its host.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use channel::{Call, Client, PlatformAttester};
+use clock::Time;
+use manifest::Role;
+use protocol::FRAME_LIMIT;
+use protocol::feed::{Applied, Lease, Mirror};
+use protocol::provisioner::{Await, Grant, List, Push, Pushed, SiteState, dial};
+use secret::{Digest, Signer};
+use site::{File, OriginUrl, Site, SiteKey};
+use tee::{Policy, Rule, Sim};
+use tokio::task::JoinHandle;
+
+use super::*;
+
+const NOW: Time = Time::from_secs(1_800_000_000);
+
+struct World {
+    root: Key,
+    owners: [Signer; 2],
+    folder: tempfile::TempDir,
+    clock: Clock,
+    running: Option<(SocketAddr, JoinHandle<Infallible>, Arc<Provisioner>)>,
+}
+
+impl World {
+    async fn start(clock: Clock) -> Self {
+        let (root, owners) = (Key::generate(), [Signer::generate(), Signer::generate()]);
+        let folder = tempfile::tempdir().unwrap();
+        let mut world = Self { root, owners, folder, clock, running: None };
+        world.restart("first").await;
+        world
+    }
+
+    /// The sealing key depends on `build`.
+    async fn restart(&mut self, build: &str) {
+        if let Some((_, task, old)) = self.running.take() {
+            task.abort();
+            while Arc::strong_count(&old) > 1 {
+                tokio::task::yield_now().await;
+            }
+        }
+        let rule =
+            |build: &str| Rule::sim(Sim::public_root(&self.root), Digest::of(build.as_bytes()));
+        let settings = Settings {
+            owners: self.owners.iter().map(Signer::public_key).collect(),
+            conclaves: Policy {
+                conclave: vec![rule("good"), rule("changed")],
+                ..Policy::default()
+            },
+        };
+        let (attester, clock) = (self.attester(Role::Provisioner, "good"), self.clock.clone());
+        let sealing_key = Some(self.root.derive(build, &[]));
+        let opened = Provisioner::open(settings, self.folder.path(), attester, sealing_key, clock);
+        let (opened, listener) = (opened.unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let address = listener.local_addr().unwrap();
+        self.running = Some((address, tokio::spawn(opened.clone().serve(listener)), opened));
+    }
+
+    fn attester(&self, role: Role, build: &str) -> PlatformAttester {
+        let sim = Sim::new(self.root.clone(), Digest::of(build.as_bytes()));
+        PlatformAttester::new(Arc::new(sim), role)
+    }
+
+    fn site(&self, owner: usize, domain: &str) -> (Site, SiteKey) {
+        let good = Digest::of(b"good");
+        let policy = Policy::sim(Sim::public_root(&self.root), good, good);
+        Site::sample(&self.owners[owner], domain, policy)
+    }
+
+    async fn connect(&self, credential: Credential) -> Client {
+        let address = self.running.as_ref().unwrap().0;
+        Client::new(dial(&[address], &credential, None, &self.clock).await.unwrap().0, FRAME_LIMIT)
+    }
+
+    async fn keyserver(&self, build: &str) -> Client {
+        self.connect(Credential::attested(self.attester(Role::Keyserver, build), None)).await
+    }
+
+    async fn as_owner<C: Call>(&self, owner: usize, request: &C) -> Result<C::Reply, String> {
+        call(&self.connect(Credential::Owner(self.owners[owner].clone())).await, request).await
+    }
+
+    fn push(&self, owner: usize, (site, key): &(Site, SiteKey)) -> Push {
+        let record_key = self.root.derive("record", &[site.id().as_bytes()]);
+        let site = site.sign(&self.owners[owner]);
+        let sites = vec![Pushed { site, keys: vec![key.clone()], record_key }];
+        Push { sites, remove: vec![], files: vec![], file_key: self.root.derive("files", &[]) }
+    }
+
+    async fn leases(&self, build: &str) -> Vec<Lease<Grant>> {
+        next(&self.keyserver(build).await, &mut Mirror::default()).await
+    }
+}
+
+async fn call<C: Call>(client: &Client, request: &C) -> Result<C::Reply, String> {
+    client.call(request, Duration::from_secs(30)).await.map_err(|error| error.to_string())
+}
+
+async fn next(keyserver: &Client, mirror: &mut Mirror<Grant>) -> Vec<Lease<Grant>> {
+    let changes = call(keyserver, &mirror.watch()).await.unwrap();
+    mirror.apply(changes, |_, end| Ok(end)).leased
+}
+
+#[tokio::test]
+async fn a_key_goes_only_to_the_build_that_its_policy_names() {
+    let world = World::start(Clock::host()).await;
+    let site = world.site(0, "a.test");
+    let revision = world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    assert_eq!(world.leases("good").await[0].secrets.keys, [site.1]);
+
+    let changed = world.keyserver("changed").await;
+    assert!(next(&changed, &mut Mirror::default()).await.is_empty());
+    call(&changed, &Applied { revision, problems: vec![] }).await.unwrap();
+    let told = world.as_owner(0, &Await { revision, conclaves: 1 }).await.unwrap().problems;
+    assert!(told[0].cause.contains(&Digest::of(b"changed").to_string()), "{}", told[0].cause);
+    let others = world.as_owner(1, &Await { revision, conclaves: 1 }).await.unwrap().problems;
+    assert!(others.is_empty());
+}
+
+#[tokio::test]
+async fn owners_get_no_keys_keyservers_cannot_push_and_strangers_get_nothing() {
+    let world = World::start(Clock::host()).await;
+    let watch = Mirror::<Grant>::default().watch();
+    assert!(world.as_owner(0, &watch).await.unwrap_err().contains("no method `watch`"));
+    let push = world.push(0, &world.site(0, "a.test"));
+    assert!(call(&world.keyserver("good").await, &push).await.unwrap_err().contains("no method"));
+    let stranger = world.connect(Credential::Owner(Signer::generate())).await;
+    assert!(call(&stranger, &List).await.unwrap_err().contains("is not admitted"));
+    let stranger = world.keyserver("unknown").await;
+    assert!(call(&stranger, &watch).await.unwrap_err().contains("is not admitted"));
+}
+
+#[tokio::test]
+async fn a_bad_push_is_refused_with_the_reason_and_changes_nothing() {
+    let world = World::start(Clock::host()).await;
+    let (site, other) = (world.site(0, "a.test"), world.site(0, "b.test"));
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    let removal = Push { sites: vec![], remove: vec![site.0.id()], ..world.push(0, &site) };
+    for (owner, push, cause) in [
+        (0, world.push(0, &site), "version 1 of \"a.test\" is not newer than version 1"),
+        (0, world.push(1, &other), "not signed by its owner"),
+        (0, world.push(0, &(other.0.clone(), site.1.clone())), "not those of its certificates"),
+        (1, world.push(0, &other), "belongs to another owner"),
+        (1, removal, "belongs to another owner"),
+        (1, world.push(1, &world.site(1, "a.test")), "the domain a.test belongs to another site"),
+    ] {
+        let error = world.as_owner(owner, &push).await.unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+    let leases = world.leases("good").await;
+    assert_eq!(leases.iter().map(|lease| &**lease.site).collect::<Vec<_>>(), [&site.0]);
+}
+
+#[tokio::test]
+async fn the_store_is_ciphertext_and_outlives_a_restart_and_a_lost_seal() {
+    let mut world = World::start(Clock::host()).await;
+    let (mut site, file) = (world.site(0, "hidden.test"), File::from(Bytes::from("hidden rules")));
+    site.0.content.origins.push("https://hidden.example".parse::<OriginUrl>().unwrap().into());
+    site.0.content.files.insert(file.digest());
+    let push = |world: &World, site: &_| Push { files: vec![file.clone()], ..world.push(0, site) };
+    world.as_owner(0, &push(&world, &site)).await.unwrap();
+    let disk = std::fs::read(world.folder.path().join("store.redb")).unwrap();
+    let (key, hash) = (site.1.0.as_ref().expose().to_vec(), file.digest().to_string());
+    for secret in [&b"hidden"[..], &key[40..56], hash.as_bytes(), &file.digest().0] {
+        assert!(!disk.windows(secret.len()).any(|bytes| bytes == secret));
+    }
+
+    world.restart("first").await;
+    assert_eq!(world.leases("good").await[0].site.files()[&file.digest()], file);
+
+    world.restart("second").await;
+    assert!(world.leases("good").await.is_empty());
+    let listed = world.as_owner(0, &List).await.unwrap().sites.remove(0);
+    assert_eq!((listed.version, listed.state), (1, SiteState::Locked));
+    site.0.version = 2;
+    world.as_owner(0, &push(&world, &site)).await.unwrap();
+    assert_eq!(world.leases("good").await[0].secrets.keys, [site.1]);
+}
+
+#[tokio::test]
+async fn a_removed_site_cannot_be_replayed() {
+    let mut world = World::start(Clock::host()).await;
+    let site = world.site(0, "a.test");
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    let removal = Push { sites: vec![], remove: vec![site.0.id()], ..world.push(0, &site) };
+    world.as_owner(0, &removal).await.unwrap();
+    world.restart("first").await;
+    assert!(world.as_owner(0, &world.push(0, &site)).await.unwrap_err().contains("not newer"));
+    assert!(world.leases("good").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_lease_is_renewed_but_never_past_the_sites_expiry() {
+    let (clock, advance) = Clock::manual(NOW);
+    let (world, lease) = (World::start(clock).await, Site::DEFAULT_LEASE.0);
+    let mut site = world.site(0, "a.test");
+    site.0.expires = Some(NOW + lease * 7 / 4);
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    let (keyserver, mut mirror) = (world.keyserver("good").await, Mirror::default());
+    for end in [lease, lease * 3 / 2, lease * 7 / 4] {
+        assert_eq!(next(&keyserver, &mut mirror).await[0].end, NOW + end);
+        advance(lease / 2);
+    }
+}
