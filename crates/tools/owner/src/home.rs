@@ -1,0 +1,124 @@
+//! `owner/` in a state folder: what an owner keeps on their own machine, unsealed.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use notation::file::{self, Readers};
+use notation::{Format, FormatError, Size};
+use secret::{Key, Secret};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use site::SiteId;
+use tee::Policy;
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+#[derive(Debug, thiserror::Error)]
+pub enum HomeError {
+    #[error("{}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("{}: {cause}; restore it from a backup, or use a build that reads it", path.display())]
+    Format { path: PathBuf, cause: FormatError },
+}
+
+/// Where the owner's provisioner is, and what it must prove.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contact {
+    pub addresses: Vec<SocketAddr>,
+    pub policy: Policy,
+}
+
+/// The highest version that the owner has signed of each site.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Ledger {
+    pub(crate) versions: BTreeMap<SiteId, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct KeyFile {
+    #[serde(with = "secret::exposed")]
+    key: Key,
+}
+
+/// A file's name and its format.
+pub(crate) type Entry = (&'static str, Format);
+
+const OWNER_KEY: Entry = ("owner.key", Format::new("owner's key", 1));
+const SIM_ROOT: Entry = ("sim.key", Format::new("sim root", 1));
+const CONTACT: Entry = ("provisioner", Format::new("provisioner's address", 1));
+pub(crate) const LEDGER: Entry = ("versions", Format::new("list of versions", 1));
+const MAX_FILE: Size = Size::mib(64);
+
+impl Home {
+    pub fn in_state(state: &Path) -> Self {
+        Self(state.join("owner"))
+    }
+
+    /// The secret from which the owner's identity and every record key derive. Made on first use.
+    pub(crate) fn owner_secret(&self) -> Result<Key, HomeError> {
+        self.key(OWNER_KEY)
+    }
+
+    /// The key that signs `sim` evidence. Made on first use.
+    pub fn sim_root(&self) -> Result<Key, HomeError> {
+        self.key(SIM_ROOT)
+    }
+
+    pub fn contact(&self) -> Result<Option<Contact>, HomeError> {
+        self.read(CONTACT)
+    }
+
+    pub fn set_contact(&self, contact: &Contact) -> Result<(), HomeError> {
+        self.write(CONTACT, contact)
+    }
+
+    fn key(&self, entry: Entry) -> Result<Key, HomeError> {
+        if let Some(KeyFile { key }) = self.read(entry)? {
+            return Ok(key);
+        }
+        let made = KeyFile { key: Key::generate() };
+        self.write(entry, &made)?;
+        Ok(made.key)
+    }
+
+    /// A file that is there but unreadable is an error, and never a reason to make a new one.
+    pub(crate) fn read<T: DeserializeOwned>(&self, entry: Entry) -> Result<Option<T>, HomeError> {
+        let path = self.0.join(entry.0);
+        match file::read(&path, MAX_FILE).map(Secret::new) {
+            Ok(bytes) => match entry.1.decode(bytes.expose()) {
+                Ok(value) => Ok(Some(value)),
+                Err(cause) => Err(HomeError::Format { path, cause }),
+            },
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(HomeError::Io { path, cause }),
+        }
+    }
+
+    pub(crate) fn write<T: Serialize>(&self, entry: Entry, value: &T) -> Result<(), HomeError> {
+        let path = self.0.join(entry.0);
+        let bytes = Secret::new(entry.1.encode(value));
+        file::create_private_folder(&self.0)
+            .and_then(|()| file::replace(&path, bytes.expose(), Readers::User))
+            .map_err(|cause| HomeError::Io { path, cause })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_made_once_and_a_damaged_one_is_never_replaced() {
+        let state = tempfile::tempdir().unwrap();
+        let home = Home::in_state(state.path());
+        assert_eq!(home.owner_secret().unwrap(), home.owner_secret().unwrap());
+        assert_ne!(home.owner_secret().unwrap(), home.sim_root().unwrap());
+        let path = state.path().join("owner/owner.key");
+        std::fs::write(&path, b"\x01cut").unwrap();
+        assert!(home.owner_secret().unwrap_err().to_string().contains("owner's key is damaged"));
+        assert_eq!(std::fs::read(&path).unwrap(), b"\x01cut");
+    }
+}

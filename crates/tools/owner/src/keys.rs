@@ -1,0 +1,41 @@
+//! The keys that derive from an owner's one secret, which itself never leaves their machine.
+
+use channel::Admitted;
+use secret::{Key, PublicKey, Signer};
+use site::SiteId;
+
+use crate::{Home, HomeError};
+
+#[derive(Clone, Debug)]
+pub struct OwnerKeys {
+    secret: Key,
+    signer: Signer,
+}
+
+impl OwnerKeys {
+    /// Makes the secret on first use.
+    pub fn open(home: &Home) -> Result<Self, HomeError> {
+        let secret = home.owner_secret()?;
+        Ok(Self {
+            signer: Signer::from_seed(&secret.derive("phoenix owner identity", &[])),
+            secret,
+        })
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        self.signer.public_key()
+    }
+
+    pub(crate) fn signer(&self) -> &Signer {
+        &self.signer
+    }
+
+    /// For a provisioner that the site's policy has admitted. The zero is the key's epoch.
+    pub(crate) fn record_key(&self, site: SiteId, _to: &Admitted) -> Key {
+        self.secret.derive("phoenix record key", &[site.as_bytes(), &0u64.to_be_bytes()])
+    }
+
+    pub(crate) fn file_key(&self, _to: &Admitted) -> Key {
+        self.secret.derive("phoenix file key", &[])
+    }
+}

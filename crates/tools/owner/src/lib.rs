@@ -1,0 +1,14 @@
+//! What a site's owner does on their own machine.
+//!
+//! [`Home`] keeps their secrets, [`LocalCa`] certifies sites that bring no certificate, and a
+//! [`Session`] signs sites and pushes them to a provisioner that it has attested.
+
+mod home;
+mod keys;
+mod local_ca;
+mod session;
+
+pub use home::{Contact, Home, HomeError};
+pub use keys::OwnerKeys;
+pub use local_ca::{LocalCa, LocalCaError};
+pub use session::{Session, SessionError};
