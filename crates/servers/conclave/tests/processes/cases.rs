@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 
 use crate::puppet::Do;
-use crate::stage::{LONG, Stage, about, is_gone, setup, signal, until};
+use crate::stage::{LONG, Stage, about, freeze, is_gone, setup, signal, until};
 
 const MARKER: &str = "a visitor's password";
 
@@ -103,8 +103,7 @@ pub(crate) async fn a_killed_member_comes_back_and_loses_no_queued_connection() 
     let key = stage.ask(Keyserver, Do::SealingKey).await;
     for _ in 0..5 {
         let old = stage.pid(Keyserver).await;
-        signal(old, Signal::STOP);
-        until(async || about(old, "status").contains("State:\tT")).await;
+        freeze(old).await;
         let queued = stage.client(Keyserver).await;
         signal(old, Signal::KILL);
         until(async || about(old, "status").is_empty()).await;
@@ -168,7 +167,7 @@ pub(crate) async fn no_member_outlives_init() {
     let stage = Stage::edge().await;
     let pids = stage.pids().await;
     // A stopped member cannot notice anything by itself.
-    signal(pids[1], Signal::STOP);
+    freeze(pids[1]).await;
     signal(pids[0], Signal::KILL);
     let error = stage.conclave.exited().await.unwrap_err();
     assert!(error.to_string().starts_with("init ended (signal: 9"), "{error}");

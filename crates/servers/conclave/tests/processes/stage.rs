@@ -84,6 +84,15 @@ pub(crate) fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
 
+/// Returns once every thread has stopped.
+pub(crate) async fn freeze(pid: i32) {
+    signal(pid, Signal::STOP);
+    for thread in std::fs::read_dir(format!("/proc/{pid}/task")).unwrap() {
+        let status = format!("task/{}/status", thread.unwrap().file_name().display());
+        until(async || about(pid, &status).contains("State:\tT")).await;
+    }
+}
+
 pub(crate) fn about(pid: i32, file: &str) -> String {
     std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
 }
