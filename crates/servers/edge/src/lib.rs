@@ -1,0 +1,174 @@
+//! The edge ends visitors' TLS without the sites' keys, caches, and proxies to origins.
+//!
+//! [`serve`] follows the keyserver's sites and runs the workers. `pipeline.rs` shows the way of a
+//! request, in order. Before it come `accept.rs`, `tls/` and `connection/`.
+
+mod accept;
+mod connection;
+mod demo;
+mod head;
+mod log;
+mod origins;
+mod pipeline;
+mod refusal;
+mod settings;
+mod sites;
+mod tenant;
+mod tls;
+mod upload;
+mod worker;
+
+#[cfg(test)]
+mod tests;
+
+use std::net::TcpListener;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::{fmt, io};
+
+use accept::Desk;
+use clock::Clock;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use protocol::keyserver::Keyserver;
+pub use settings::{Address, AddressError, CacheSizes, Limits, Settings, Timeouts};
+use sites::Sites;
+use store::Store;
+use tokio::sync::{oneshot, watch};
+use worker::Reception;
+
+/// What the edge is given to run with.
+pub struct Setup {
+    /// The settings now, and after each reload.
+    pub settings: watch::Receiver<Settings>,
+    pub listeners: Listeners,
+    pub clock: Clock,
+    /// Whether the platform is `sim`, which the demo page then says.
+    pub simulated: bool,
+    /// Makes a client with a link of its own. Each worker calls it once, on its own runtime, and
+    /// [`serve`] calls it once more to follow the sites.
+    pub keyserver: Box<dyn Fn() -> Keyserver + Send + Sync>,
+}
+
+/// Sockets that are bound to the addresses in [`Settings`].
+#[derive(Debug, Default)]
+pub struct Listeners {
+    pub listen: Vec<TcpListener>,
+}
+
+/// What all workers share.
+struct Edge {
+    clock: Clock,
+    simulated: bool,
+    link: Box<dyn Fn() -> Keyserver + Send + Sync>,
+    store: Store,
+    settings: watch::Sender<Arc<Settings>>,
+    sites: watch::Sender<Arc<Sites>>,
+    /// The workers that take new connections.
+    desks: Mutex<Vec<Desk>>,
+    /// Visitors' connections.
+    open: AtomicUsize,
+    unsigned: log::Seldom,
+}
+
+type Workers = FuturesUnordered<oneshot::Receiver<io::Result<()>>>;
+
+/// Calls `ready` once the first sites are being served. After `stop` it takes no more connections,
+/// and returns when the requests in progress are answered or `timeouts.drain` has passed.
+pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io::Result<()> {
+    let Setup { mut settings, listeners, clock, simulated, keyserver } = setup;
+    let first = settings.borrow_and_update().clone();
+    let edge = Arc::new(Edge {
+        clock,
+        simulated,
+        link: keyserver,
+        store: Store::new(store::Config { memory: first.cache.memory.0, disk: None }),
+        settings: watch::Sender::new(Arc::new(first)),
+        sites: watch::Sender::default(),
+        desks: Mutex::default(),
+        open: AtomicUsize::new(0),
+        unsigned: log::Seldom::default(),
+    });
+
+    let mut loaded = edge.sites.subscribe();
+    let (mut following, mut stop) = (pin!(sites::follow(&edge)), pin!(stop));
+    tokio::select! {
+        _ = loaded.changed() => {}
+        never = &mut following => match never {},
+        _ = &mut stop => return Ok(()),
+    }
+
+    let mut workers = Workers::new();
+    let (close, closed) = watch::channel(false);
+    let running = async {
+        edge.staff(&mut workers, Some(Reception { listeners: listeners.listen, closed }))?;
+        ready();
+        loop {
+            tokio::select! {
+                _ = &mut stop => return Ok(()),
+                Ok(()) = settings.changed() => {
+                    edge.reconfigure(settings.borrow_and_update().clone());
+                    edge.staff(&mut workers, None)?;
+                }
+                Some(ended) = workers.next() => ended.map_err(|_| io::Error::other("a worker failed"))??,
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = running => outcome,
+        never = &mut following => match never {},
+    };
+
+    // Sites are still followed, so that a revocation also ends what is being drained.
+    let draining = async {
+        close.send_replace(true);
+        close.closed().await;
+        edge.desks.lock().clear();
+        workers.count().await;
+    };
+    tokio::select! {
+        () = draining => outcome,
+        never = following => match never {},
+    }
+}
+
+impl Edge {
+    /// Starts or retires workers until there are as many as the settings say. The first, which
+    /// accepts for all, is never retired.
+    fn staff(
+        self: &Arc<Self>,
+        workers: &mut Workers,
+        mut reception: Option<Reception>,
+    ) -> io::Result<()> {
+        let wanted = self.settings.borrow().worker_count();
+        let mut desks = self.desks.lock();
+        desks.truncate(wanted);
+        while desks.len() < wanted {
+            let started = worker::start(self.clone(), reception.take())?;
+            desks.push(started.desk);
+            workers.push(started.ended);
+        }
+        Ok(())
+    }
+
+    fn reconfigure(&self, settings: Settings) {
+        if settings.cache != self.settings.borrow().cache {
+            log::line(format_args!("the cache's new size applies after a restart"));
+        }
+        self.settings.send_replace(Arc::new(settings));
+    }
+}
+
+impl fmt::Debug for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Setup").field("listeners", &self.listeners).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Edge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Edge").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,28 @@
+//! The host's log. Nothing of a request, and nothing secret, may go into it.
+
+use std::fmt;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+const QUIET: Duration = Duration::from_secs(10);
+
+pub(crate) fn line(message: fmt::Arguments<'_>) {
+    // One write, so that lines from several processes do not mix.
+    let _ = std::io::stderr().write_all(format!("phoenix: edge: {message}\n").as_bytes());
+}
+
+/// For a complaint that a flood could repeat without end.
+#[derive(Debug, Default)]
+pub(crate) struct Seldom(Mutex<Option<Instant>>);
+
+impl Seldom {
+    pub(crate) fn line(&self, message: fmt::Arguments<'_>) {
+        let Some(mut last) = self.0.try_lock() else { return };
+        if last.is_none_or(|last| last.elapsed() >= QUIET) {
+            *last = Some(Instant::now());
+            line(message);
+        }
+    }
+}

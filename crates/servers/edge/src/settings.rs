@@ -1,0 +1,198 @@
+//! The operator's `[edge]` table. None of it is measured, so none of it may steer plaintext.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::str::FromStr;
+use std::time::Duration;
+
+use notation::{List, Period, Size};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+
+const MAX_WORKERS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub listen: List<Address>,
+    /// One a core, if not given.
+    #[serde(deserialize_with = "worker_count", skip_serializing_if = "Option::is_none")]
+    pub workers: Option<NonZeroUsize>,
+    pub cache: CacheSizes,
+    pub limits: Limits,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CacheSizes {
+    pub memory: Size,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// Visitors' connections in all. The limit on open files may lower it.
+    pub connections: NonZeroU32,
+    /// Requests at a time on one HTTP/2 connection.
+    pub streams: NonZeroU32,
+    /// A request's line and header fields together.
+    #[serde(deserialize_with = "head_size")]
+    pub head: Size,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    #[serde(deserialize_with = "timeout")]
+    pub handshake: Period,
+    /// For a request's whole head, from its first byte.
+    #[serde(deserialize_with = "timeout")]
+    pub head: Period,
+    /// How far a request's body may fall behind the least rate.
+    #[serde(deserialize_with = "timeout")]
+    pub body: Period,
+    /// For the visitor to take more of a response.
+    #[serde(deserialize_with = "timeout")]
+    pub send: Period,
+    /// Between requests.
+    #[serde(deserialize_with = "timeout")]
+    pub idle: Period,
+    /// For requests in progress when the edge stops.
+    pub drain: Period,
+}
+
+/// Where to listen: an IP address or `localhost`, and a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address(pub SocketAddr);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{0:?} is not an address to listen on; write an IP address and a port, such as \
+     \"127.0.0.1:8443\", \"0.0.0.0:443\" or \"[::]:443\""
+)]
+pub struct AddressError(String);
+
+impl Settings {
+    pub(crate) fn worker_count(&self) -> usize {
+        self.workers.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            listen: List(vec![Address((Ipv4Addr::LOCALHOST, 8443).into())]),
+            workers: None,
+            cache: CacheSizes::default(),
+            limits: Limits::default(),
+            timeouts: Timeouts::default(),
+        }
+    }
+}
+
+impl Default for CacheSizes {
+    fn default() -> Self {
+        Self { memory: Size::mib(256) }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let count = |count| NonZeroU32::new(count).expect("a default is not zero");
+        Self { connections: count(50_000), streams: count(128), head: Size::kib(64) }
+    }
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            handshake: Period::seconds(10),
+            head: Period::seconds(20),
+            body: Period::seconds(60),
+            send: Period::seconds(60),
+            idle: Period::seconds(75),
+            drain: Period::seconds(30),
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        let address = match text.trim().strip_prefix("localhost:") {
+            Some(port) => port.parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()).ok(),
+            None => text.trim().parse().ok(),
+        };
+        address.map(Self).ok_or_else(|| AddressError(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+notation::serde_as_text!(Address);
+
+fn worker_count<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroUsize>, D::Error> {
+    let count = usize::try_from(i64::deserialize(from)?).ok().filter(|&count| count <= MAX_WORKERS);
+    let refusal =
+        || format!("workers must be from 1 to {MAX_WORKERS}; leave it out for one a core");
+    count.and_then(NonZeroUsize::new).map(Some).ok_or_else(|| D::Error::custom(refusal()))
+}
+
+fn head_size<'de, D: Deserializer<'de>>(from: D) -> Result<Size, D::Error> {
+    let size = Size::deserialize(from)?;
+    if !(Size::kib(8)..=Size::mib(1)).contains(&size) {
+        return Err(D::Error::custom("the limit on a request's head must be from 8KiB to 1MiB"));
+    }
+    Ok(size)
+}
+
+fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Period, D::Error> {
+    let period = Period::deserialize(from)?;
+    if period.0 < Duration::from_millis(500) {
+        return Err(D::Error::custom("a timeout must be at least 500ms"));
+    }
+    Ok(period)
+}
+
+#[cfg(test)]
+mod tests {
+    use notation::{ConfigFile, Format};
+
+    use super::*;
+
+    fn parse(text: &str) -> Result<Settings, String> {
+        ConfigFile::new("edge.toml".as_ref(), text.as_bytes()).parse().map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn settings_survive_the_trip_from_the_parent() {
+        let format = Format::new("settings", 1);
+        for text in ["", "listen = ['localhost:1', '[::]:443']\nworkers = 3\ncache.memory = '1GiB'"]
+        {
+            let settings = parse(text).unwrap();
+            assert_eq!(format.decode::<Settings>(&format.encode(&settings)).unwrap(), settings);
+        }
+    }
+
+    #[test]
+    fn a_value_that_cannot_work_is_refused_with_its_line() {
+        for (text, cause) in [
+            ("listen = ':443'", "\"0.0.0.0:443\""),
+            ("workers = 0", "from 1 to 1024"),
+            ("workers = -1", "from 1 to 1024"),
+            ("limits.head = '1KiB'", "from 8KiB to 1MiB"),
+            ("timeouts.idle = '0s'", "at least 500ms"),
+            ("timeouts.idel = '1s'", "idle"),
+        ] {
+            let error = parse(&format!("\n{text}")).unwrap_err();
+            assert!(error.starts_with("edge.toml:2:") && error.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The sites that are being served, as one snapshot that is swapped whole.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use protocol::keyserver::SiteChanges;
+use site::SiteId;
+
+use crate::Edge;
+use crate::tenant::Tenant;
+
+/// How often ticket keys that nobody is using are checked for age.
+const TICKET_ROUND: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(crate) struct Sites {
+    by_id: HashMap<SiteId, Arc<Tenant>>,
+    exact: HashMap<Box<str>, Arc<Tenant>>,
+    /// `*.example.com` is under `example.com`.
+    wildcards: HashMap<Box<str>, Arc<Tenant>>,
+}
+
+impl Sites {
+    /// If two sites name one domain, the later in the list has it.
+    fn new(tenants: &[Arc<Tenant>]) -> Self {
+        let mut sites = Self::default();
+        for tenant in tenants {
+            sites.by_id.insert(tenant.id, tenant.clone());
+            for domain in &tenant.site.content.domains {
+                match domain.wildcard_parent() {
+                    Some(parent) => sites.wildcards.insert(parent.into(), tenant.clone()),
+                    None => sites.exact.insert(domain.as_str().into(), tenant.clone()),
+                };
+            }
+        }
+        sites
+    }
+
+    pub(crate) fn get(&self, site: &SiteId) -> Option<&Arc<Tenant>> {
+        self.by_id.get(site)
+    }
+
+    /// `host` is in lower case. An exact name comes before a wildcard.
+    pub(crate) fn find(&self, host: &str) -> Option<&Arc<Tenant>> {
+        self.exact.get(host).or_else(|| self.wildcards.get(host.split_once('.')?.1))
+    }
+
+    /// For a client that names no server, as happens when it is given an IP address.
+    pub(crate) fn find_unnamed(&self, local: IpAddr) -> Option<&Arc<Tenant>> {
+        let only = || self.by_id.values().next().filter(|_| self.by_id.len() == 1);
+        self.exact.get(local.to_string().as_str()).or_else(only)
+    }
+}
+
+/// Keeps the edge's sites the same as the keyserver's.
+pub(crate) async fn follow(edge: &Edge) -> Infallible {
+    let following = async {
+        let mut feed = (edge.link)().sites();
+        // In the order of their first arrival, so that a domain which was moved goes to its new site.
+        let mut tenants: Vec<Arc<Tenant>> = Vec::new();
+        let mut first = true;
+        loop {
+            let SiteChanges { leased, removed } = feed.next().await;
+            let old = edge.sites.borrow().clone();
+            let mut changed: HashMap<_, _> = removed.into_iter().map(|site| (site, None)).collect();
+            let mut added = Vec::new();
+            let latest: HashMap<_, _> =
+                leased.into_iter().map(|lease| (lease.site.id(), lease)).collect();
+            for (id, lease) in latest {
+                let before = old.get(&id).filter(|_| !changed.contains_key(&id));
+                if before.is_some_and(|tenant| tenant.renew(&lease)) {
+                    continue;
+                }
+                match Tenant::new(edge, lease, before.map(Arc::as_ref)).map(Arc::new) {
+                    Ok(tenant) if before.is_some() => drop(changed.insert(id, Some(tenant))),
+                    Ok(tenant) => added.push(tenant),
+                    // The version before it, if there is one, serves until its lease ends.
+                    Err(cause) => feed.report(id, cause),
+                }
+            }
+            if std::mem::take(&mut first) || !changed.is_empty() || !added.is_empty() {
+                let current =
+                    |tenant: Arc<Tenant>| changed.remove(&tenant.id).unwrap_or(Some(tenant));
+                tenants = tenants.into_iter().filter_map(current).chain(added).collect();
+                edge.sites.send_replace(Arc::new(Sites::new(&tenants)));
+            }
+        }
+    };
+    let retiring = async {
+        loop {
+            tokio::time::sleep(TICKET_ROUND).await;
+            let (sites, now) = (edge.sites.borrow().clone(), edge.clock.now());
+            sites.by_id.values().for_each(|tenant| tenant.tickets.retire(now));
+        }
+    };
+    tokio::select! {
+        never = following => never,
+        never = retiring => never,
+    }
+}
