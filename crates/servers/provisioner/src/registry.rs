@@ -178,11 +178,12 @@ impl Registry {
         let (record, record_key) = row.unseal(id, self.sealing_key.as_ref()?)?;
         let find = |digest: &Digest| {
             let name = record::file_name(&record.file_key, digest);
-            if !files.contains_key(&name) {
-                let stored = self.store.get(Table::Files, &name.0).ok()??;
-                files.insert(name, record::decrypt_file(&record.file_key, digest, &stored)?);
+            if let Some(file) = files.get(&name) {
+                return Some(file.clone());
             }
-            files.get(&name).cloned()
+            let stored = self.store.get(Table::Files, &name.0).ok()??;
+            let file = record::decrypt_file(&record.file_key, digest, &stored)?;
+            Some(files.entry(name).or_insert(file).clone())
         };
         let site = record.site.verify(find).ok()?;
         // The host can edit the row's clear part, and the version there guards against replays.
