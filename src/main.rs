@@ -1,1 +1,75 @@
-fn main() {}
+//! The `phoenix` command: one module a command in `commands`, and in `members` the processes that
+//! init starts. `commands::up` shows how they all fit together.
+
+mod commands;
+mod config;
+mod failure;
+mod members;
+mod output;
+mod state;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use commands::{check, trust, up};
+use failure::Failure;
+use state::State;
+
+/// A keyless CDN: TLS, cache and firewall inside trusted execution environments
+#[derive(Debug, Parser)]
+#[command(name = "phoenix", version, after_help = "Start with `phoenix up`.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The folder for all that Phoenix keeps [default: $XDG_STATE_HOME/phoenix/up]
+    #[arg(long, global = true, value_name = "DIR")]
+    state: Option<PathBuf>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run everything on this machine: a demo site, one origin, or the sites in a file
+    Up(up::Arguments),
+    /// Check a config file and all the files that it names, and change nothing
+    Check(check::Arguments),
+    /// Make this machine trust the local CA
+    Trust(trust::Arguments),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// What a conclave is made of. Only Phoenix itself runs these.
+    #[command(subcommand, hide = true)]
+    Internal(members::Process),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, state } = Cli::parse();
+    let state = || State::locate(state);
+    let done = match command {
+        Command::Up(arguments) => state().and_then(|state| block_on(up::run(arguments, state))),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Trust(arguments) => state().and_then(|state| trust::run(&arguments, &state)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "phoenix", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end());
+            Ok(())
+        }
+        Command::Internal(process) => return members::run(process),
+    };
+    match done {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            output::log(&failure);
+            failure.status()
+        }
+    }
+}
+
+/// Runs `work` on this thread, and does not wait for what it leaves behind.
+fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let done = runtime.block_on(work);
+    runtime.shutdown_background();
+    done
+}

@@ -1,0 +1,90 @@
+//! `phoenix check`: all that `up` would refuse in a file, with nothing started or stored.
+
+use std::path::PathBuf;
+
+use clock::{Clock, Time};
+use serde::Serialize;
+use site::Draft;
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::output::{print, print_json};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    file: PathBuf,
+    /// Accept origins on plain HTTP, as `up --allow-plain-origin` would
+    #[arg(long)]
+    allow_plain_origin: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    listen: Vec<String>,
+    sites: Vec<SiteReport>,
+}
+
+#[derive(Serialize)]
+struct SiteReport {
+    name: String,
+    domains: Vec<String>,
+    origins: Vec<String>,
+    certificates: Vec<CertificateReport>,
+}
+
+#[derive(Serialize)]
+struct CertificateReport {
+    key: String,
+    expires: String,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let config = Config::read(&arguments.file, arguments.allow_plain_origin, Clock::host().now())?;
+    let report = Report {
+        listen: texts(config.edge.listen.iter()),
+        sites: config.sites.iter().map(SiteReport::of).collect(),
+    };
+    if arguments.json {
+        return print_json(&report);
+    }
+    let or = |texts: &[String], none: &str| match texts {
+        [] => none.to_owned(),
+        texts => texts.join(", "),
+    };
+    print(format!("listen {}", report.listen.join(", ")));
+    for site in &report.sites {
+        let certificates =
+            site.certificates.iter().map(|c| format!("{} until {}", c.key, c.expires));
+        print(format!("site {}", site.domains.join(", ")));
+        print(format!("  origin       {}", or(&site.origins, "the demo page")));
+        print(format!("  certificate  {}", or(&texts(certificates), "from the local CA")));
+    }
+    match report.sites.len() {
+        0 => print("ok: no [[site]], so `up` serves the demo"),
+        1 => print("ok: 1 site"),
+        count => print(format!("ok: {count} sites")),
+    }
+    Ok(())
+}
+
+impl SiteReport {
+    fn of(Draft { name, content, .. }: &Draft) -> Self {
+        let certificate = |chain: &site::Chain| CertificateReport {
+            key: chain.key_kind().to_string(),
+            expires: (Time::EPOCH + chain.leaf().not_after()).to_string(),
+        };
+        Self {
+            name: name.clone(),
+            domains: texts(&content.domains),
+            origins: texts(content.origins.iter().map(|origin| &origin.url)),
+            certificates: content.chains.iter().map(certificate).collect(),
+        }
+    }
+}
+
+fn texts(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    items.into_iter().map(|item| item.to_string()).collect()
+}

@@ -1,0 +1,47 @@
+//! Binds addresses in the parent, so that a busy port is reported before anything starts.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::failure::Failure;
+use crate::members::Listeners;
+
+/// The kernel cuts it to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// `name` is the key that gave the addresses.
+pub(super) fn bind(name: &str, addresses: &[SocketAddr]) -> Result<Listeners, Failure> {
+    let bind_one = |&address: &SocketAddr| {
+        let has_twin =
+            addresses.iter().any(|other| other.is_ipv4() && other.port() == address.port());
+        match listener(address, has_twin) {
+            Ok(listener) => Ok((name.to_owned(), Arc::new(listener))),
+            Err(error) => Err(explain(name, address, &error)),
+        }
+    };
+    addresses.iter().map(bind_one).collect()
+}
+
+/// `[::]` takes IPv4 too, unless IPv4 has a listener of its own on that port.
+fn listener(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(only_v6)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+fn explain(name: &str, address: SocketAddr, error: &io::Error) -> Failure {
+    let advice = match error.kind() {
+        io::ErrorKind::PermissionDenied => "a port below 1024 needs root or CAP_NET_BIND_SERVICE",
+        io::ErrorKind::AddrInUse => "stop the program that has it, or choose another port",
+        _ => "choose an address of this machine",
+    };
+    Failure::new(format!("cannot listen on {address} (`{name}`): {error}; {advice}"))
+}

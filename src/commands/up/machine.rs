@@ -1,0 +1,112 @@
+//! The two conclaves that `up` runs, from start to stop.
+
+use std::fs::File;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use clock::Clock;
+use conclave::{Conclave, Setup};
+use manifest::{Manifest, Role};
+use owner::{Contact, OwnerKeys};
+use tee::{Policy, Sim};
+
+use super::publisher::Publisher;
+use super::{listen, welcome};
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::members::{self, LISTEN, Listeners};
+use crate::output::log;
+use crate::state::State;
+
+pub(super) struct Machine {
+    provisioner: Conclave,
+    conclave: Conclave,
+    publisher: Publisher,
+    settings: edge::Settings,
+    listeners: Listeners,
+    _lock: File,
+}
+
+/// On top of the edge's own time to drain.
+const GRACE: Duration = Duration::from_secs(2);
+
+impl Machine {
+    pub(super) async fn start(
+        config: Config,
+        state: &State,
+        clock: Clock,
+    ) -> Result<Self, Failure> {
+        let (lock, home) = (state.lock()?, state.home());
+        let addresses: Vec<SocketAddr> = config.edge.listen.iter().map(|listen| listen.0).collect();
+        let listeners = listen::bind(LISTEN, &addresses)?;
+
+        // The owner trusts exactly this build, under this folder's own `sim` root.
+        let (root, manifests) = (home.sim_root()?, [Manifest::provisioner(), Manifest::edge()]);
+        let [for_provisioner, for_edge] = manifests.each_ref().map(conclave::identity);
+        let policy = Policy::sim(Sim::public_root(&root), for_provisioner?, for_edge?);
+
+        let socket = listen::bind(LISTEN, &[(Ipv4Addr::LOCALHOST, 0).into()])?;
+        let provisioners = vec![socket[0].1.local_addr()?];
+        let owners = vec![OwnerKeys::open(&home)?.public_key()];
+        let settings = provisioner::Settings { owners, conclaves: policy.clone() };
+        let setup = members::setup(&settings, socket, vec![state.folder("provisioner")?]);
+        let provisioner =
+            Conclave::start(&manifests[0], &root, [(Role::Provisioner, setup)]).await?;
+        let contact = Contact { addresses: provisioners.clone(), policy };
+        let mut publisher = Publisher::new(state, contact, clock)?;
+        provisioner.ready().await?;
+
+        // The push comes first, so that the edge never serves what an earlier run left.
+        let pushed = publisher.push(config.sites).await?;
+        let settings = keyserver::Settings { provisioners };
+        let setups = [
+            (Role::Keyserver, members::setup(&settings, Vec::new(), Vec::new())),
+            (Role::Edge, edge_setup(&config.edge, &listeners)),
+        ];
+        let conclave = Conclave::start(&manifests[1], &root, setups).await?;
+        conclave.ready().await?;
+        publisher.await_live(pushed).await?;
+        Ok(Self { provisioner, conclave, publisher, settings: config.edge, listeners, _lock: lock })
+    }
+
+    /// The lines that say where the sites are served.
+    pub(super) fn welcome(&self, state: &State) -> String {
+        welcome::lines(&self.listeners, self.publisher.sites(), state)
+    }
+
+    /// Returns once the edge serves the new sites.
+    pub(super) async fn reload(&mut self, mut config: Config) -> Result<(), Failure> {
+        if config.edge.listen != self.settings.listen {
+            log("the addresses to listen on change only with a restart; all else is reloaded");
+            config.edge.listen = self.settings.listen.clone();
+        }
+        let pushed = self.publisher.push(config.sites).await?;
+        self.conclave.reload(Role::Edge, edge_setup(&config.edge, &self.listeners)).await?;
+        self.settings = config.edge;
+        self.publisher.await_live(pushed).await
+    }
+
+    pub(super) async fn renew(&mut self) -> Result<(), Failure> {
+        self.publisher.renew().await
+    }
+
+    /// Init restarts members. If an init itself ends, `up` ends too, for its supervisor to see.
+    pub(super) async fn failed(&self) -> Failure {
+        let ended = tokio::select! {
+            ended = self.provisioner.exited() => ended,
+            ended = self.conclave.exited() => ended,
+        };
+        ended.err().map_or(Failure::new("a conclave was stopped"), Failure::from)
+    }
+
+    pub(super) async fn stop(self) -> Result<(), Failure> {
+        // While any process holds a listener, visitors queue on it instead of being refused.
+        drop(self.listeners);
+        let stopped = self.conclave.stop(self.settings.timeouts.drain.0 + GRACE).await;
+        Ok(self.provisioner.stop(GRACE).await.and(stopped)?)
+    }
+}
+
+fn edge_setup(settings: &edge::Settings, listeners: &Listeners) -> Setup {
+    members::setup(settings, listeners.clone(), Vec::new())
+}

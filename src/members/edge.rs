@@ -1,0 +1,28 @@
+//! The edge, as a member.
+
+use clock::Clock;
+use conclave::Member;
+use manifest::Role;
+use protocol::keyserver::Keyserver;
+
+use super::LISTEN;
+use crate::failure::Failure;
+
+pub(super) async fn run(member: Member) -> Result<(), Failure> {
+    let caller = member.clone();
+    let keyserver = move || {
+        let caller = caller.clone();
+        Keyserver::new(move || {
+            let caller = caller.clone();
+            async move { caller.connect(Role::Keyserver).await }
+        })
+    };
+    let setup = edge::Setup {
+        settings: super::settings(&member)?,
+        listeners: edge::Listeners { listen: member.setup().listeners(LISTEN)? },
+        clock: Clock::host(),
+        simulated: true,
+        keyserver: Box::new(keyserver),
+    };
+    Ok(edge::serve(setup, || member.ready(), member.stopping()).await?)
+}

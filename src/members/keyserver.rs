@@ -1,0 +1,38 @@
+//! The keyserver, as a member.
+
+use std::thread;
+
+use channel::Credential;
+use clock::Clock;
+use conclave::Member;
+use keyserver::Keyserver;
+
+use crate::failure::Failure;
+use crate::output::log;
+
+pub(super) async fn run(member: Member) -> Result<(), Failure> {
+    let keyserver = Keyserver::new(Clock::host());
+    let credential = Credential::attested(member.clone(), None);
+    let settings = super::settings(&member)?;
+    member.ready();
+    tokio::select! {
+        never = keyserver.follow(settings, credential) => never,
+        never = answer(&member, &keyserver) => never,
+        _ = member.stopping() => Ok(()),
+    }
+}
+
+/// Init connects only the members that the manifest names. Each link gets a thread.
+async fn answer(member: &Member, keyserver: &Keyserver) -> ! {
+    loop {
+        let ((caller, link), keyserver) = (member.accept().await, keyserver.clone());
+        let serve = move || {
+            if let Err(error) = crate::block_on(async { Ok(keyserver.serve(link).await?) }) {
+                log(format!("keyserver: the link from the {caller} failed: {error}"));
+            }
+        };
+        if let Err(error) = thread::Builder::new().name("signer".into()).spawn(serve) {
+            log(format!("keyserver: cannot start a thread: {error}"));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The processes of a conclave. Each module joins one server crate to what init gives it.
+
+mod edge;
+mod keyserver;
+mod provisioner;
+
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use conclave::{Member, Setup};
+use manifest::Role;
+use notation::Format;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+
+use crate::failure::Failure;
+use crate::output::log;
+
+#[derive(Clone, Copy, Debug, clap::Subcommand)]
+pub(crate) enum Process {
+    Init,
+    Member { role: Role },
+}
+
+/// Sockets by the name of the key that gave their address.
+pub(crate) type Listeners = Vec<(String, Arc<TcpListener>)>;
+
+pub(crate) const LISTEN: &str = "listen";
+const SETTINGS: Format = Format::new("member's settings", 1);
+
+pub(crate) fn run(process: Process) -> ExitCode {
+    match process {
+        Process::Init => conclave::run_init(),
+        Process::Member { role } => conclave::run_member(role, |member| match role {
+            Role::Edge => crate::block_on(edge::run(member)),
+            Role::Keyserver => crate::block_on(keyserver::run(member)),
+            Role::Provisioner => crate::block_on(provisioner::run(member)),
+        }),
+    }
+}
+
+/// What the parent hands to init for one member.
+pub(crate) fn setup(
+    settings: &impl Serialize,
+    listeners: Listeners,
+    folders: Vec<PathBuf>,
+) -> Setup {
+    Setup { settings: SETTINGS.encode(settings), listeners, folders }
+}
+
+/// A member's settings, now and after each reload.
+fn settings<T>(member: &Member) -> Result<watch::Receiver<T>, Failure>
+where
+    T: DeserializeOwned + Send + Sync + 'static,
+{
+    let mut setups = member.setups();
+    let (sender, settings) = watch::channel(SETTINGS.decode(&setups.borrow_and_update().settings)?);
+    tokio::spawn(async move {
+        while setups.changed().await.is_ok() {
+            match SETTINGS.decode(&setups.borrow_and_update().settings) {
+                Ok(new) => drop(sender.send_replace(new)),
+                Err(error) => log(error),
+            }
+        }
+    });
+    Ok(settings)
+}

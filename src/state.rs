@@ -1,0 +1,62 @@
+//! The state folder, which holds all that a command keeps.
+
+use std::env;
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use notation::file;
+use owner::Home;
+
+use crate::failure::Failure;
+
+#[derive(Debug)]
+pub(crate) struct State(PathBuf);
+
+impl State {
+    /// The folder that was named, or else the one that `up` has for itself.
+    pub(crate) fn locate(named: Option<PathBuf>) -> Result<Self, Failure> {
+        // The XDG specification says to ignore a relative path.
+        let xdg = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|xdg| xdg.is_absolute());
+        let base = xdg.or_else(|| Some(env::home_dir()?.join(".local/state")));
+        let folder = named.or(base.map(|base| base.join("phoenix/up")));
+        let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
+        folder.map(Self).ok_or_else(|| Failure::usage("name a state folder with --state DIR"))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn home(&self) -> Home {
+        Home::in_state(&self.0)
+    }
+
+    pub(crate) fn ca_file(&self) -> PathBuf {
+        self.0.join("ca.pem")
+    }
+
+    /// Makes a folder inside this one, if it is not there.
+    pub(crate) fn folder(&self, name: &str) -> Result<PathBuf, Failure> {
+        let folder = self.0.join(name);
+        file::create_private_folder(&folder).map_err(|error| self.unusable(error))?;
+        Ok(folder)
+    }
+
+    /// Makes the folder, and keeps other servers out of it while the returned file is open.
+    pub(crate) fn lock(&self) -> Result<File, Failure> {
+        let folder = file::create_private_folder(&self.0).and_then(|()| File::open(&self.0));
+        let folder = folder.map_err(|error| self.unusable(error))?;
+        match folder.try_lock() {
+            Ok(()) => Ok(folder),
+            Err(TryLockError::WouldBlock) => Err(self.unusable("another phoenix is using it")),
+            Err(TryLockError::Error(error)) => Err(self.unusable(error)),
+        }
+    }
+
+    pub(crate) fn unusable(&self, cause: impl std::fmt::Display) -> Failure {
+        let folder = self.0.display();
+        Failure::new(format!(
+            "cannot use the state folder {folder}: {cause}; --state names another"
+        ))
+    }
+}
