@@ -6,7 +6,12 @@ pub mod domain;
 pub mod evidence;
 pub mod frame;
 pub mod key_file;
+pub mod origin_url;
+pub mod policy_file;
 pub mod quantity;
+pub mod reply;
+pub mod signed_site;
+pub mod site_file;
 pub mod time;
 
 #[cfg(test)]
@@ -40,7 +45,12 @@ targets! {
     evidence,
     frame,
     key_file,
+    origin_url,
+    policy_file,
     quantity,
+    reply,
+    signed_site,
+    site_file,
     time,
 }
 
