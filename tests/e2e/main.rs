@@ -19,3 +19,4 @@ mod proxying;
 mod secrecy;
 mod tenants;
 mod tls;
+mod trust;
