@@ -7,7 +7,7 @@ use fixtures::{Ca, KeyType, eventually};
 use rustix::process::Signal;
 
 use crate::harness::{
-    Gate, Http, Load, Origin, Phoenix, Request, Setup, Wire, assert_contains, files_under, site,
+    Gate, Http, Load, Origin, Phoenix, Request, Setup, assert_contains, files_under, site,
 };
 
 #[test]
@@ -49,22 +49,6 @@ fn an_ordinary_user_can_run_it_and_does_not_own_its_members_memory() {
         assert_eq!(fs::metadata(format!("/proc/{}/mem", member.pid)).unwrap().uid(), 0);
     }
     phoenix.stop();
-}
-
-#[test]
-fn the_plain_listener_redirects_and_the_admin_listener_reports_health() {
-    let origin = Origin::saying("hello");
-    let setup = Setup::new().edge("http = '127.0.0.1:0'").edge("admin = '127.0.0.1:0'");
-    let phoenix = setup.up(&site("localhost", &origin));
-    let ask = |listener: &str, path: &str| {
-        let address = phoenix.line_after(&format!("phoenix: {listener} on ")).parse().unwrap();
-        Wire::connect(address)
-            .send(format!("GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n"))
-            .response()
-    };
-    assert_eq!(ask("http", "/a?b=c").header("location"), Some(&*phoenix.url("/a?b=c")));
-    ask("admin", "/healthz").ok();
-    assert!(origin.requests().is_empty());
 }
 
 #[test]

@@ -205,7 +205,7 @@ impl Connection {
             Sender::H2(_) => head.uri(format!("https://{host}{}", request.path)),
         };
         for (name, value) in &request.headers {
-            head = head.header(name, value);
+            head = head.header(name, value.as_bytes());
         }
         let request = head.body(Full::new(request.body))?;
         let response = wait(async {
