@@ -34,9 +34,13 @@ impl Groups {
         static PROVIDERS: LazyLock<[Arc<CryptoProvider>; 2]> = LazyLock::new(|| {
             use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
             let usual = vec![X25519MLKEM768, X25519, SECP256R1];
-            [usual.clone(), [usual, vec![SECP384R1]].concat()].map(|kx_groups| {
-                CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }.into()
-            })
+            let mut base = aws_lc_rs::default_provider();
+            // AES-128 comes first, as it does for browsers, because it costs the least.
+            base.cipher_suites.sort_by_key(|suite| {
+                !suite.suite().as_str().is_some_and(|name| name.contains("AES_128"))
+            });
+            [usual.clone(), [usual, vec![SECP384R1]].concat()]
+                .map(|kx_groups| CryptoProvider { kx_groups, ..base.clone() }.into())
         });
         PROVIDERS[self as usize].clone()
     }
@@ -65,6 +69,7 @@ pub(crate) fn server_config<'a>(
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(Offers { offers, clock: clock.clone() }));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+    config.ignore_client_order = true;
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.ticketer = tickets;
     // Each resumption brings a new ticket, so one is enough for a client that uses each only once.
