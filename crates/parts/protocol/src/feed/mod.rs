@@ -28,7 +28,7 @@ pub struct Lease<S> {
     pub end: Time,
 }
 
-/// Waits for differences, or for [`Watch::PATIENCE`] if there are none.
+/// Waits for differences, or for `PATIENCE` if there are none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Watch<S> {
     /// The last reply that was applied. If it is not the last that was sent, the feed starts over.
