@@ -106,6 +106,7 @@ fn a_bad_file_at_a_reload_leaves_the_old_sites_running() {
     let phoenix = Phoenix::proxy(&old);
     assert!(!phoenix.reload(&(site("localhost", &new) + "[[site]]\ndomians = 'b.test'")));
     assert_contains(&phoenix.stderr(), "phoenix.toml:8: unknown key `domians`");
+    assert!(!phoenix.reload(""), "a half-saved file replaced the sites with the demo");
     assert_eq!(phoenix.get("/").ok(), "old");
     assert!(phoenix.reload(&site("localhost", &new)));
     assert_eq!(phoenix.get("/").ok(), "new");
