@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
+use notation::{percent_decoded, wildcard};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -71,41 +72,7 @@ impl Options {
 }
 
 pub(crate) fn is_listed(patterns: &[String], name: &[u8]) -> bool {
-    patterns.iter().any(|pattern| {
-        let mut pieces = pattern.as_bytes().split(|&byte| byte == b'*');
-        let Some(mut rest) = pieces.next().and_then(|first| name.strip_prefix(first)) else {
-            return false;
-        };
-        let Some(last) = pieces.next_back() else { return rest.is_empty() };
-        for piece in pieces.filter(|piece| !piece.is_empty()) {
-            match rest.windows(piece.len()).position(|window| window == piece) {
-                Some(at) => rest = &rest[at + piece.len()..],
-                None => return false,
-            }
-        }
-        rest.ends_with(last)
-    })
-}
-
-pub(crate) fn percent_decoded(text: &[u8]) -> Cow<'_, [u8]> {
-    if !text.contains(&b'%') {
-        return text.into();
-    }
-    let digit = |byte: &u8| u8::try_from(char::from(*byte).to_digit(16)?).ok();
-    let mut decoded = Vec::with_capacity(text.len());
-    let mut rest = text;
-    while let Some((&byte, after)) = rest.split_first() {
-        rest = after;
-        if let (b'%', [high, low, after @ ..]) = (byte, after)
-            && let Some((high, low)) = digit(high).zip(digit(low))
-        {
-            decoded.push(high << 4 | low);
-            rest = after;
-        } else {
-            decoded.push(byte);
-        }
-    }
-    decoded.into()
+    patterns.iter().any(|pattern| wildcard(pattern.as_bytes(), name).is_some())
 }
 
 #[cfg(test)]

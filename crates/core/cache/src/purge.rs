@@ -7,8 +7,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::key::bare_host;
-use crate::options::percent_decoded;
 use crate::{Key, Options, Stored};
+use notation::percent_decoded;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Purge {

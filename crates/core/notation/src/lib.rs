@@ -10,6 +10,7 @@ mod format;
 mod list;
 mod quantity;
 mod text;
+mod url;
 
 pub use config::{ConfigError, ConfigFile};
 pub use domain::{Domain, DomainError};
@@ -18,6 +19,7 @@ pub use list::List;
 pub use quantity::{Period, QuantityError, Size};
 pub use text::{decode_text, nearest, printable};
 pub use toml::Spanned;
+pub use url::{percent_decoded, percent_encoded, wildcard};
 
 #[doc(hidden)]
 pub use serde as __serde;

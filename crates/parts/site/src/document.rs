@@ -12,6 +12,7 @@ use secret::{Certificate, Digest, PublicKey};
 use serde::{Deserialize, Serialize};
 use tee::Policy;
 
+use crate::rules::Rule;
 use crate::{Chain, Limits, Origin};
 
 /// One version of a site.
@@ -45,6 +46,11 @@ pub struct Content {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub origin_ca: Vec<Certificate>,
     pub limits: Limits,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Rule>,
+    /// Whether each request goes to the owner's encrypted log.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub access_log: bool,
     /// The hashes of the [`File`](crate::File)s that travel beside the document.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub files: BTreeSet<Digest>,
@@ -80,7 +86,14 @@ impl Content {
     pub fn cache_digest(&self) -> Digest {
         let sources: Vec<_> =
             self.origins.iter().map(|origin| (&origin.url, &origin.host)).collect();
-        Digest::of(&crate::signed::DOCUMENT.encode(&(sources, &self.origin_ca)))
+        let shaping = self.rules.iter().enumerate().filter(|(_, rule)| rule.shapes_cached_reply());
+        let rules: Vec<_> = shaping.collect();
+        Digest::of(&crate::signed::DOCUMENT.encode(&(sources, &self.origin_ca, rules)))
+    }
+
+    /// The site's origins, then its rules'.
+    pub fn all_origins(&self) -> impl Iterator<Item = &Origin> {
+        self.origins.iter().chain(self.rules.iter().flat_map(|rule| rule.origin.iter()))
     }
 }
 

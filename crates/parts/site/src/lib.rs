@@ -9,6 +9,7 @@ mod document;
 mod file;
 mod limits;
 mod origin;
+pub mod rules;
 #[cfg(any(test, feature = "sample"))]
 mod sample;
 mod signed;

@@ -23,6 +23,13 @@ pub struct Timeouts {
     pub idle: Period,
 }
 
+impl Timeouts {
+    pub(crate) fn check(&self) -> Result<(), &'static str> {
+        let zero = [self.connect, self.response, self.idle].contains(&Period::seconds(0));
+        if zero { Err("a timeout is longer than 0s") } else { Ok(()) }
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self { max_body: Size::gib(16), timeouts: Timeouts::default() }

@@ -114,15 +114,8 @@ impl FromStr for OriginUrl {
             return Err("an origin's URL has no user, password, query or fragment".into());
         }
         let Address { host, port } = authority.parse()?;
-        let mut encoded = String::new();
-        for byte in path.trim_end_matches('/').bytes() {
-            if byte.is_ascii_alphanumeric() || b"/%-._~!$&'()*+,;=:@".contains(&byte) {
-                encoded.push(byte.into());
-            } else {
-                encoded += &format!("%{byte:02X}");
-            }
-        }
-        Ok(Self { tls, host, port: port.unwrap_or(default_port(tls)), path: encoded })
+        let path = notation::percent_encoded(path.trim_end_matches('/').as_bytes(), b"%");
+        Ok(Self { tls, host, port: port.unwrap_or(default_port(tls)), path })
     }
 }
 

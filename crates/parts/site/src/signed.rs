@@ -9,6 +9,7 @@ use secret::{Digest, PublicKey, Signature, Signer};
 use serde::{Deserialize, Serialize};
 use tee::PlatformKind;
 
+use crate::rules::{self, Rule};
 use crate::{File, Files, Site, SiteId};
 
 /// A site as it travels and is stored. Nothing in it can be read before [`verify`](Self::verify).
@@ -43,6 +44,8 @@ pub enum SiteError {
     Uncovered(Domain),
     #[error("an origin is on plain HTTP, and the owner has not allowed that")]
     PlainOrigin,
+    #[error("the site's rules are not sound: {0}")]
+    Rule(&'static str),
     #[error("the file {0} that the site names is missing")]
     MissingFile(Digest),
 }
@@ -107,8 +110,16 @@ fn check_soundness(site: &Site) -> Result<(), SiteError> {
         return Err(SiteError::Uncovered(domain.clone()));
     }
     let only_sim = site.policy.conclave.iter().all(|rule| rule.platform == PlatformKind::Sim);
-    if !content.origins.iter().all(|origin| origin.is_permitted(only_sim)) {
+    if !content.all_origins().all(|origin| origin.is_permitted(only_sim)) {
         return Err(SiteError::PlainOrigin);
+    }
+    if content.rules.iter().map(|rule| rule.condition.size()).sum::<usize>() > rules::MAX_SIZE {
+        return Err(SiteError::Rule("there are too many"));
+    }
+    content.rules.iter().try_for_each(Rule::check).map_err(SiteError::Rule)?;
+    let mut pages = content.rules.iter().flat_map(|rule| rule.error_pages.values());
+    if let Some(page) = pages.find(|page| !content.files.contains(&page.file)) {
+        return Err(SiteError::MissingFile(page.file));
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The `[[site]]` tables of `phoenix.toml`.
 
 mod certificates;
+mod rules;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use clock::Time;
 use notation::{ConfigError, ConfigFile, Domain, List, Period, Size, Spanned};
 use serde::Deserialize;
 
+use crate::rules::Rule;
 use crate::signed::MAX_DOMAINS;
 use crate::{Content, File, Limits, Origin, Site, SiteKey, Timeouts};
 
@@ -37,6 +39,10 @@ pub struct SiteTable {
     lease: Option<Spanned<Period>>,
     max_body: Option<Size>,
     timeouts: Option<Spanned<Timeouts>>,
+    #[serde(default)]
+    access_log: bool,
+    #[serde(default)]
+    rule: Vec<Spanned<Rule<PathBuf>>>,
 }
 
 /// What reading a table needs besides the table.
@@ -68,6 +74,12 @@ impl Draft {
             content: Content { domains: distinct, origins, ..Content::default() },
             keys: Vec::new(),
             files: Vec::new(),
+        }
+    }
+
+    pub fn add_file(&mut self, file: File) {
+        if self.content.files.insert(file.digest()) {
+            self.files.push(file);
         }
     }
 }
@@ -120,6 +132,8 @@ impl Reader<'_> {
             draft.lease = lease.into_inner();
         }
         draft.content.limits = self.limits(table.max_body, table.timeouts)?;
+        draft.content.access_log = table.access_log;
+        self.add_rules(&mut draft, table.rule)?;
         if let Some(paths) = &table.origin_ca {
             draft.content.origin_ca = self.certificates(paths)?;
         }
@@ -134,10 +148,18 @@ impl Reader<'_> {
     fn origins(&self, origins: Spanned<List<Origin>>) -> Result<Vec<Origin>, ConfigError> {
         let at = origins.span();
         let mut origins = origins.into_inner().0;
-        if !(1..=MAX_ORIGINS).contains(&origins.len()) {
+        if origins.is_empty() {
             return Err(self.file.error(at, format!("`origin` takes 1 to {MAX_ORIGINS} origins")));
         }
-        for origin in &mut origins {
+        self.permit(&mut origins, at)?;
+        Ok(origins)
+    }
+
+    fn permit(&self, origins: &mut [Origin], at: Range<usize>) -> Result<(), ConfigError> {
+        if origins.len() > MAX_ORIGINS {
+            return Err(self.file.error(at, format!("`origin` takes 1 to {MAX_ORIGINS} origins")));
+        }
+        for origin in origins {
             origin.allow_plain |= self.allow_plain;
             if !origin.is_permitted(self.only_sim) {
                 let url = &origin.url;
@@ -148,7 +170,7 @@ impl Reader<'_> {
                 return Err(self.file.error(at, cause));
             }
         }
-        Ok(origins)
+        Ok(())
     }
 
     fn limits(
@@ -159,10 +181,7 @@ impl Reader<'_> {
         let mut limits = Limits::default();
         limits.max_body = max_body.unwrap_or(limits.max_body);
         if let Some(timeouts) = timeouts {
-            let Timeouts { connect, response, idle } = *timeouts.get_ref();
-            if [connect, response, idle].contains(&Period::seconds(0)) {
-                return Err(self.file.error(timeouts.span(), "a timeout is longer than 0s"));
-            }
+            timeouts.get_ref().check().map_err(|cause| self.file.error(timeouts.span(), cause))?;
             limits.timeouts = timeouts.into_inner();
         }
         Ok(limits)
@@ -175,7 +194,7 @@ impl Reader<'_> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::path::Path;
 
     use super::*;
