@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{check, trust, up};
+use commands::{check, owner, site, trust, up};
 use failure::Failure;
 use state::State;
 
@@ -35,6 +35,12 @@ enum Command {
     Check(check::Arguments),
     /// Make this machine trust the local CA
     Trust(trust::Arguments),
+    /// An owner's keys
+    #[command(subcommand)]
+    Owner(owner::Command),
+    /// An owner's sites
+    #[command(subcommand)]
+    Site(site::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// What a conclave is made of. Only Phoenix itself runs these.
@@ -49,6 +55,8 @@ fn main() -> ExitCode {
         Command::Up(arguments) => state().and_then(|state| block_on(up::run(arguments, state))),
         Command::Check(arguments) => check::run(&arguments),
         Command::Trust(arguments) => state().and_then(|state| trust::run(&arguments, &state)),
+        Command::Owner(command) => state().and_then(|state| block_on(owner::run(command, &state))),
+        Command::Site(command) => state().and_then(|state| block_on(site::run(command, &state))),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "phoenix", &mut script);

@@ -4,8 +4,9 @@ use std::env;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use clock::Clock;
 use notation::file;
-use owner::Home;
+use owner::{Contact, Home, Session};
 
 use crate::failure::Failure;
 
@@ -29,6 +30,21 @@ impl State {
 
     pub(crate) fn home(&self) -> Home {
         Home::in_state(&self.0)
+    }
+
+    /// Where the owner's provisioner is.
+    pub(crate) fn contact(&self) -> Result<Contact, Failure> {
+        self.home().contact()?.ok_or_else(|| {
+            let folder = self.0.display();
+            Failure::new(format!(
+                "{folder} has no owner; start `phoenix up`, or name its folder with --state"
+            ))
+        })
+    }
+
+    /// The owner's channel to their provisioner.
+    pub(crate) async fn session(&self) -> Result<Session, Failure> {
+        Ok(Session::open(&self.home(), &self.contact()?, &Clock::host()).await?)
     }
 
     pub(crate) fn ca_file(&self) -> PathBuf {

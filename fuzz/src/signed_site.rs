@@ -47,6 +47,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let chain = Certificate::read_all(&leaf.cert).expect("a certificate");
     let origin: OriginUrl = "https://origin.test/app".parse().expect("a URL");
     let site = Site {
+        log_reader: secret::Recipient([9; 32]),
         owner: OWNER.public_key(),
         name: "a".into(),
         version: 1,

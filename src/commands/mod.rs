@@ -1,5 +1,7 @@
 //! One module a command.
 
 pub(crate) mod check;
+pub(crate) mod owner;
+pub(crate) mod site;
 pub(crate) mod trust;
 pub(crate) mod up;

@@ -45,7 +45,12 @@ impl Machine {
         let [for_provisioner, for_edge] = manifests.each_ref().map(conclave::identity);
         let policy = Policy::sim(Sim::public_root(&root), for_provisioner?, for_edge?);
 
-        let socket = listen::bind(LISTEN, &[(Ipv4Addr::LOCALHOST, 0).into()])?;
+        // Purge keys carry the provisioner's address, so it stays the same where it can.
+        let before = home.contact().ok().flatten().map(|contact| contact.addresses);
+        let socket = match before.and_then(|before| listen::bind(LISTEN, before.get(..1)?).ok()) {
+            Some(socket) => socket,
+            None => listen::bind(LISTEN, &[(Ipv4Addr::LOCALHOST, 0).into()])?,
+        };
         let provisioners = vec![socket[0].1.local_addr()?];
         let owners = vec![OwnerKeys::open(&home)?.public_key()];
         let settings = provisioner::Settings { owners, conclaves: policy.clone() };

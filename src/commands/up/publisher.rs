@@ -66,7 +66,7 @@ impl Publisher {
         &self,
         Pushed(session, revision): Pushed,
     ) -> Result<(), Failure> {
-        let outcome = session.live(revision, 1).await?;
+        let outcome = session.link().live(revision, 1).await?;
         if outcome.live == 0 {
             return Err(Failure::new("the edge did not take the sites in time"));
         }

@@ -8,6 +8,7 @@ mod certificate;
 mod digest;
 mod key;
 mod pem;
+mod recipient;
 mod signer;
 mod tls_key;
 
@@ -15,5 +16,6 @@ pub use bytes::{Secret, exposed, fill_random, random};
 pub use certificate::{Certificate, CertificateError};
 pub use digest::{Digest, DigestError};
 pub use key::{Key, NotAuthentic};
+pub use recipient::Recipient;
 pub use signer::{PublicKey, PublicKeyError, Signature, Signer};
 pub use tls_key::{KeyError, KeyKind, TlsKey};

@@ -15,7 +15,8 @@ use serde_bytes::ByteBuf;
 use site::{KeyId, SiteId, VerifiedSite};
 
 use crate::FRAME_LIMIT;
-use crate::feed::{Applied, Mirror, Problem, Watch};
+use crate::feed::{Applied, Lease, Mirror, Problem, Purges, Watch};
+use crate::logs::{Courier, Log};
 
 /// An edge's link to its keyserver. Clones share it, and it reconnects by itself.
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ pub struct SiteWatch {
     mirror: Mirror<EdgeSecrets>,
     unacknowledged: Option<u64>,
     problems: HashMap<SiteId, Problem>,
+    courier: Courier,
+    logs: HashMap<SiteId, Log>,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +46,10 @@ pub struct LeasedSite {
     pub lease_end: Time,
     /// The site's own symmetric key, from which the edge derives those that it needs.
     pub key: Key,
+    /// The whole log. Apply it before serving.
+    pub purges: Arc<Purges>,
+    /// Encrypted to the owner. It stays the same from version to version.
+    pub log: Log,
 }
 
 /// What an edge gets with a site.
@@ -50,6 +57,9 @@ pub struct LeasedSite {
 pub struct EdgeSecrets {
     #[serde(with = "secret::exposed")]
     pub key: Key,
+    /// Proves to the owner who wrote the site's log. It cannot read it.
+    #[serde(with = "secret::exposed")]
+    pub log_key: Key,
 }
 
 /// Signs one message of a TLS handshake.
@@ -101,6 +111,8 @@ impl Keyserver {
             mirror: Mirror::default(),
             unacknowledged: None,
             problems: HashMap::new(),
+            courier: Courier::new(self.0.clone()),
+            logs: HashMap::new(),
         }
     }
 }
@@ -128,15 +140,29 @@ impl SiteWatch {
                 all.leased.retain(|leased| leased.site.id() != site);
                 all.removed.push(site);
                 self.problems.remove(&site);
+                self.logs.remove(&site);
             }
             for lease in update.leased {
-                let (site, key) = (lease.site, lease.secrets.key.clone());
+                let log = self.log(&lease);
+                let (site, key, purges) = (lease.site, lease.secrets.key.clone(), lease.purges);
                 all.removed.retain(|&removed| removed != site.id());
                 self.problems.remove(&site.id());
-                all.leased.push(LeasedSite { site, lease_end: lease.end, key });
+                all.leased.push(LeasedSite { site, lease_end: lease.end, key, purges, log });
             }
         }
         all
+    }
+
+    /// Whoever writes to the sites' logs must also run this.
+    pub fn courier(&self) -> Courier {
+        self.courier.clone()
+    }
+
+    fn log(&mut self, lease: &Lease<EdgeSecrets>) -> Log {
+        let (site, owner, key) = (lease.site.id(), lease.site.log_reader, &lease.secrets.log_key);
+        let kept = self.logs.remove(&site).filter(|log| log.is_for(&owner, key));
+        let log = kept.unwrap_or_else(|| self.courier.log(site, owner, key.clone()));
+        self.logs.entry(site).or_insert(log).clone()
     }
 
     /// Tells the owner, and not the host, why a site from the last changes cannot be served.

@@ -1,10 +1,12 @@
 //! What owners, provisioners, keyservers and edges say to each other.
 //!
 //! An owner pushes sites with the calls in [`provisioner`]. They flow from there to keyservers,
-//! and on to edges, through the same [`feed`] of differences. An edge signs through [`keyserver`].
+//! and on to edges, through the same [`feed`] of differences. An edge signs through [`keyserver`],
+//! and its sites' [`logs`] go back the same way.
 
 pub mod feed;
 pub mod keyserver;
+pub mod logs;
 pub mod provisioner;
 
 /// The largest call or reply on a link that carries sites.

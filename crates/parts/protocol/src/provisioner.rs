@@ -4,9 +4,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use cache::Target;
 use channel::{AttestedPeer, AttestedStream, Call, Credential, HandshakeError};
 use clock::Clock;
-use secret::{Digest, Key};
+use journal::Block;
+use notation::Domain;
+use secret::{Digest, Key, PublicKey};
 use serde::{Deserialize, Serialize};
 use site::{File, SignedSite, SiteId, SiteKey};
 use tee::Policy;
@@ -79,6 +82,51 @@ pub struct Await {
     pub conclaves: usize,
 }
 
+/// Finds the site that serves a domain, among those that the caller owns or may purge.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Find(pub Domain);
+
+/// Asks for one of the caller's sites as they signed it, with its files.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Fetch(pub SiteId);
+
+/// From the owner or a delegate. The reply is as for [`Push`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PurgeCache {
+    pub site: SiteId,
+    pub targets: Vec<Target>,
+    pub soft: bool,
+}
+
+/// Changes which keys, beside the owner's, may purge a site. The reply lists them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ChangeDelegates {
+    pub site: SiteId,
+    pub add: Option<PublicKey>,
+    pub revoke: Option<PublicKey>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadLog {
+    pub site: SiteId,
+    /// Zero, or the `next` of the page before.
+    pub from: u64,
+    /// With no block to give, wait for one for up to [`ReadLog::PATIENCE`].
+    pub wait: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LogPage {
+    pub blocks: Vec<Block>,
+    /// Older blocks than these were asked for, and have made room for newer ones.
+    pub trimmed: bool,
+    pub next: u64,
+}
+
+impl ReadLog {
+    pub const PATIENCE: Duration = Duration::from_secs(20);
+}
+
 impl Await {
     /// After this the reply counts the slow ones as behind.
     pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -97,6 +145,36 @@ impl Call for Push {
 impl Call for Await {
     const METHOD: &'static str = "await";
     type Reply = Outcome;
+}
+
+impl Call for Find {
+    const METHOD: &'static str = "find";
+    type Reply = SiteId;
+}
+
+impl Call for Fetch {
+    const METHOD: &'static str = "fetch";
+    type Reply = (SignedSite, Vec<File>);
+}
+
+impl Call for PurgeCache {
+    const METHOD: &'static str = "purge";
+    type Reply = u64;
+}
+
+impl Call for ChangeDelegates {
+    const METHOD: &'static str = "delegates";
+    type Reply = Vec<PublicKey>;
+}
+
+impl Call for ReadLog {
+    const METHOD: &'static str = "read log";
+    type Reply = LogPage;
+}
+
+/// Both ends derive it, so that the owner can check a log without asking anyone for a key.
+pub fn log_key(record_key: &Key) -> Key {
+    record_key.derive("phoenix log", &[])
 }
 
 #[derive(Debug, thiserror::Error)]

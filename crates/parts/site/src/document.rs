@@ -8,7 +8,7 @@ use std::fmt;
 
 use clock::Time;
 use notation::{Domain, Period};
-use secret::{Certificate, Digest, PublicKey};
+use secret::{Certificate, Digest, PublicKey, Recipient};
 use serde::{Deserialize, Serialize};
 use tee::Policy;
 
@@ -29,6 +29,8 @@ pub struct Site {
     pub lease: Period,
     /// Which provisioners and conclaves may hold the site.
     pub policy: Policy,
+    /// The owner's key, to which the site's log is encrypted.
+    pub log_reader: Recipient,
     pub content: Content,
 }
 

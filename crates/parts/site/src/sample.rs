@@ -1,6 +1,6 @@
 //! A whole, sound site for tests, in this crate and in others.
 
-use secret::{Certificate, Secret, Signer, TlsKey};
+use secret::{Certificate, Key, Recipient, Secret, Signer, TlsKey};
 use tee::Policy;
 
 use crate::{Content, Site, SiteKey};
@@ -16,7 +16,8 @@ impl Site {
             ..Content::default()
         };
         let (owner, name, lease) = (owner.public_key(), domain.to_owned(), Self::DEFAULT_LEASE);
-        let site = Self { owner, name, version: 1, expires: None, lease, policy, content };
+        let (expires, log_reader) = (None, Recipient::of(&Key::generate()));
+        let site = Self { owner, name, version: 1, expires, lease, policy, log_reader, content };
         (site, SiteKey(TlsKey::from(Secret::new(made.signing_key.serialize_der()))))
     }
 }

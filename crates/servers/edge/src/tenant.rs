@@ -43,7 +43,7 @@ impl Tenant {
         lease: LeasedSite,
         before: Option<&Self>,
     ) -> Result<Self, String> {
-        let LeasedSite { site, lease_end, key } = lease;
+        let LeasedSite { site, lease_end, key, purges, .. } = lease;
         let id = site.id();
         let origins = match before
             .filter(|before| Origins::same(&before.site.content, &site.content))
@@ -56,6 +56,8 @@ impl Tenant {
             Some(before) => before.tickets.clone(),
             None => Arc::new(Tickets::new(edge.clock.clone())),
         };
+        let cache = edge.store.site(id.0, &key, site.content.cache_digest());
+        cache.purge(purges.floor, &purges.list);
         Ok(Self {
             id,
             lease_end: AtomicU64::new(lease_end.as_millis()),
@@ -63,7 +65,7 @@ impl Tenant {
             tls: Default::default(),
             tickets,
             handshakes: Semaphore::new(HANDSHAKES),
-            cache: edge.store.site(id.0, &key, site.content.cache_digest()),
+            cache,
             origins,
             mark: HeaderValue::try_from(format!("phoenix; site={id}")).expect("it is printable"),
             site,
@@ -71,10 +73,11 @@ impl Tenant {
         })
     }
 
-    /// Takes over the lease's end, if nothing else has changed.
+    /// Takes over the lease's end and its purges, if nothing else has changed.
     pub(crate) fn renew(&self, lease: &LeasedSite) -> bool {
         let same = Arc::ptr_eq(&self.site, &lease.site) && self.key == lease.key;
         if same {
+            self.cache.purge(lease.purges.floor, &lease.purges.list);
             self.lease_end.store(lease.lease_end.as_millis(), Ordering::Relaxed);
         }
         same

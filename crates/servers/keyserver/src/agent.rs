@@ -8,7 +8,7 @@ use std::time::Duration;
 use channel::{AttestedPeer, CallError, Client, Credential};
 use clock::Time;
 use protocol::FRAME_LIMIT;
-use protocol::feed::{Applied, Changes, Lease, Mirror, Problem, Watch};
+use protocol::feed::{Applied, Changes, Mirror, Problem, Watch};
 use protocol::provisioner::{self, Await, DialError, Grant};
 use serde::{Deserialize, Serialize};
 use site::VerifiedSite;
@@ -54,6 +54,7 @@ impl<'a> Agent<'a> {
         loop {
             let addresses = settings.borrow().provisioners.clone();
             let Err(outage) = self.follow(&addresses, &mut pause).await;
+            self.keyserver.upstream.send_replace(None);
             let outage = outage.to_string();
             if outage != logged {
                 let _ = writeln!(std::io::stderr(), "phoenix: keyserver: {outage}");
@@ -72,6 +73,7 @@ impl<'a> Agent<'a> {
         let clock = &self.keyserver.clock;
         let (link, peer) = provisioner::dial(addresses, &self.credential, None, clock).await?;
         let client = Client::new(link, FRAME_LIMIT);
+        self.keyserver.upstream.send_replace(Some(client.clone()));
         let mut reports = JoinSet::new();
         loop {
             let changes = client.call(&self.mirror.watch(), Watch::<Grant>::DEADLINE).await?;
@@ -93,11 +95,11 @@ impl<'a> Agent<'a> {
             return None;
         }
         let mut loaded = Vec::new();
-        for Lease { site, secrets, end } in update.leased {
-            let before = board.get(&site.id()).map(|lease| lease.secrets);
-            match Keyring::load(&secrets, before, now) {
-                Ok(secrets) => loaded.push((site.id(), Lease { site, secrets, end })),
-                Err(error) => self.mirror.refuse(site.id(), error.to_string()),
+        for lease in update.leased {
+            let site = lease.site.id();
+            match Keyring::load(&lease.secrets, board.get(&site).map(|old| old.secrets), now) {
+                Ok(keyring) => loaded.push((site, lease.with(keyring))),
+                Err(error) => self.mirror.refuse(site, error.to_string()),
             }
         }
         let ours = board.post(|leases| {

@@ -113,10 +113,11 @@ mod tests {
             scheme: chain.key_kind().schemes()[0].into(),
             message: handshake::tests::certificate_verify().into(),
         };
-        let grant = Arc::new(Grant { keys: vec![key], edge: EdgeSecrets { key: Key::generate() } });
+        let edge = EdgeSecrets { key: Key::generate(), log_key: Key::generate() };
+        let grant = Arc::new(Grant { keys: vec![key], edge });
         let secrets = Keyring::load(&grant, before, NOW).unwrap();
         let site = Arc::new(site.sign(&owner).verify(|_| None).unwrap());
-        (Lease { end: site.lease_end(NOW), site, secrets }, call)
+        (Lease { end: site.lease_end(NOW), site, secrets, purges: Arc::default() }, call)
     }
 
     #[test]

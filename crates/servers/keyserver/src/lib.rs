@@ -10,12 +10,13 @@ mod keyring;
 use std::sync::Arc;
 
 pub use agent::Settings;
-use channel::{Credential, LinkError, Request, Stream};
+use channel::{Call, Client, Credential, LinkError, Request, Stream};
 use clock::Clock;
 use keyring::Keyring;
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Board, Reader, Watch};
 use protocol::keyserver::{EdgeSecrets, Sign};
+use protocol::logs::Append;
 use tokio::sync::watch;
 
 /// Clones share the keys, and may be used on any thread.
@@ -23,11 +24,13 @@ use tokio::sync::watch;
 pub struct Keyserver {
     board: Arc<Board<Keyring>>,
     clock: Clock,
+    /// The agent's link to a provisioner, while it has one.
+    upstream: watch::Sender<Option<Client>>,
 }
 
 impl Keyserver {
     pub fn new(clock: Clock) -> Self {
-        Self { board: Board::new(), clock }
+        Self { board: Board::new(), clock, upstream: watch::Sender::default() }
     }
 
     /// Keeps the sites and their leases current, through any outage of the provisioners.
@@ -45,7 +48,6 @@ impl Keyserver {
     }
 
     async fn answer(&self, request: Request, reader: &Reader<Keyring>) -> channel::Response {
-        use channel::Call;
         match request.method() {
             Sign::METHOD => request.answer(|call| self.sign(call)).await,
             Watch::<EdgeSecrets>::METHOD => {
@@ -57,8 +59,14 @@ impl Keyserver {
                 reader.applied(applied);
                 Ok(())
             }),
+            Append::METHOD => request.answer(|blocks| self.forward(blocks)).await,
             _ => request.unknown(),
         }
+    }
+
+    async fn forward(&self, blocks: Append) -> Result<(), String> {
+        let upstream = self.upstream.borrow().clone().ok_or("there is no provisioner")?;
+        upstream.call(&blocks, Append::DEADLINE).await.map_err(|error| error.to_string())
     }
 
     async fn sign(&self, call: Sign) -> Result<serde_bytes::ByteBuf, String> {

@@ -3,6 +3,7 @@
 //! Start at [`Provisioner::serve`]. `session` says who may make which call, `registry` holds the
 //! sites, and `record` is their encrypted form in the `store`.
 
+mod logs;
 mod record;
 mod registry;
 mod renewal;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use channel::{Attester, Credential, HandshakeError};
 use clock::Clock;
+use logs::Logs;
 use protocol::feed::Board;
 pub use registry::RegistryError;
 use registry::{Held, Registry};
@@ -42,6 +44,7 @@ pub struct Provisioner {
     clock: Clock,
     registry: Mutex<Registry>,
     board: Arc<Board<Held>>,
+    logs: Logs,
 }
 
 const MAX_LINKS: usize = 4096;
@@ -60,7 +63,14 @@ impl Provisioner {
         let registry = Registry::open(folder, sealing_key, clock.now())?;
         let credential = Credential::attested(attester, Some(registry.identity()?));
         let (board, registry) = (registry.board().clone(), Mutex::new(registry));
-        Ok(Arc::new(Self { settings, credential, clock, registry, board }))
+        Ok(Arc::new(Self {
+            settings,
+            credential,
+            clock,
+            registry,
+            board,
+            logs: Logs::open(folder)?,
+        }))
     }
 
     /// Serves owners and keyservers. Dropping the future ends every link.
@@ -88,17 +98,22 @@ impl Provisioner {
         }
     }
 
-    /// Runs `work` where it may wait for the disk. It finishes even if the caller hangs up.
     async fn with_registry<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Registry) -> Result<T, RegistryError> + Send + 'static,
     ) -> Result<T, String> {
+        self.on_disk(|this| work(&mut this.registry.lock().unwrap_or_else(PoisonError::into_inner)))
+            .await
+    }
+
+    /// Runs `work` where it may wait for the disk. It finishes even if the caller hangs up.
+    async fn on_disk<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, RegistryError> + Send + 'static,
+    ) -> Result<T, String> {
         let this = self.clone();
-        let locked =
-            move || work(&mut this.registry.lock().unwrap_or_else(PoisonError::into_inner));
-        let done =
-            tokio::task::spawn_blocking(locked).await.map_err(|_| "the provisioner failed")?;
-        done.map_err(|error| error.to_string())
+        let done = tokio::task::spawn_blocking(move || work(&this)).await;
+        done.map_err(|_| "the provisioner failed")?.map_err(|error| error.to_string())
     }
 }
 

@@ -1,7 +1,10 @@
 //! What the store holds for a site, and how it is encrypted.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use notation::{Format, FormatError};
+use protocol::feed::Purges;
 use secret::{Digest, Key, PublicKey, Secret};
 use serde::{Deserialize, Serialize};
 use site::{File, SignedSite, SiteId, SiteKey};
@@ -27,6 +30,14 @@ pub(crate) struct Record {
     pub(crate) file_key: Key,
 }
 
+/// It has a row of its own, because it changes far more often than the site.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct PurgeRecord {
+    pub(crate) purges: Arc<Purges>,
+    pub(crate) delegates: Vec<PublicKey>,
+}
+
+const PURGES: Format = Format::new("site's purge log", 1);
 const ROW: Format = Format::new("provisioner's store", 1);
 const RECORD: Format = Format::new("site's record", 1);
 const FILE: Format = Format::new("site's file", 1);
@@ -56,6 +67,18 @@ impl Record {
         let mut plain = Vec::with_capacity(self.site.size() + 4096 * (1 + self.keys.len()));
         RECORD.encode_into(self, &mut plain);
         encryption_key(record_key).encrypt(id.as_bytes(), Secret::new(plain).expose()).into()
+    }
+}
+
+impl PurgeRecord {
+    pub(crate) fn encrypt(&self, id: SiteId, record_key: &Key) -> Vec<u8> {
+        let key = record_key.derive("phoenix purges", &[]);
+        [&[PURGES.version()][..], &key.encrypt(id.as_bytes(), &PURGES.encode(self))].concat()
+    }
+
+    pub(crate) fn decrypt(id: SiteId, record_key: &Key, stored: &[u8]) -> Option<Self> {
+        let key = record_key.derive("phoenix purges", &[]);
+        PURGES.decode(key.decrypt(id.as_bytes(), PURGES.body(stored).ok()?).ok()?.expose()).ok()
     }
 }
 

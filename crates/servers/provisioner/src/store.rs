@@ -15,6 +15,8 @@ pub(crate) enum Table {
     Own,
     Sites,
     Files,
+    Purges,
+    Logs,
 }
 
 /// Writes that happen together or not at all. `None` deletes.
@@ -28,9 +30,8 @@ pub struct StoreError(#[from] redb::Error);
 const CACHE_BYTES: usize = 8 << 20;
 
 impl Store {
-    pub(crate) fn open(folder: &Path) -> Result<Self, StoreError> {
-        let database =
-            Database::builder().set_cache_size(CACHE_BYTES).create(folder.join("store.redb"));
+    pub(crate) fn open(file: &Path) -> Result<Self, StoreError> {
+        let database = Database::builder().set_cache_size(CACHE_BYTES).create(file);
         Ok(Self(database.map_err(redb::Error::from)?))
     }
 
@@ -38,16 +39,19 @@ impl Store {
         self.read(table, |rows| Ok(rows.get(key)?.map(|value| value.value().to_vec())))
     }
 
-    /// Calls `visit` with each key and value, in the order of the keys.
+    /// Calls `visit` with each key from `start` on, and its value, for as long as it returns true.
     pub(crate) fn scan(
         &self,
         table: Table,
-        mut visit: impl FnMut(&[u8], &[u8]),
+        start: &[u8],
+        mut visit: impl FnMut(&[u8], &[u8]) -> bool,
     ) -> Result<(), StoreError> {
         self.read(table, |rows| {
-            for row in rows.iter()? {
+            for row in rows.range(start..)? {
                 let (key, value) = row?;
-                visit(key.value(), value.value());
+                if !visit(key.value(), value.value()) {
+                    break;
+                }
             }
             Ok(())
         })
@@ -55,6 +59,9 @@ impl Store {
 
     /// Returns once the batch is on the disk.
     pub(crate) fn commit(&self, batch: Batch) -> Result<(), StoreError> {
+        if batch.0.is_empty() {
+            return Ok(());
+        }
         let write = || {
             let transaction = self.0.begin_write()?;
             for (table, key, value) in &batch.0 {
@@ -97,6 +104,8 @@ impl Table {
             Self::Own => "own",
             Self::Sites => "sites",
             Self::Files => "files",
+            Self::Purges => "purges",
+            Self::Logs => "logs",
         })
     }
 }

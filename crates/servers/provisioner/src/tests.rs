@@ -8,7 +8,9 @@ use clock::Time;
 use manifest::Role;
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Lease, Mirror};
-use protocol::provisioner::{Await, Grant, List, Push, Pushed, SiteState, dial};
+use protocol::provisioner::{
+    Await, ChangeDelegates, Fetch, Grant, List, PurgeCache, Push, Pushed, ReadLog, SiteState, dial,
+};
 use secret::{Digest, Signer};
 use site::{File, OriginUrl, Site, SiteKey};
 use tee::{Policy, Rule, Sim};
@@ -35,14 +37,18 @@ impl World {
         world
     }
 
-    /// The sealing key depends on `build`.
-    async fn restart(&mut self, build: &str) {
+    async fn stop(&mut self) {
         if let Some((_, task, old)) = self.running.take() {
             task.abort();
             while Arc::strong_count(&old) > 1 {
                 tokio::task::yield_now().await;
             }
         }
+    }
+
+    /// The sealing key depends on `build`.
+    async fn restart(&mut self, build: &str) {
+        self.stop().await;
         let rule =
             |build: &str| Rule::sim(Sim::public_root(&self.root), Digest::of(build.as_bytes()));
         let settings = Settings {
@@ -205,4 +211,65 @@ async fn a_lease_is_renewed_but_never_past_the_sites_expiry() {
         assert_eq!(next(&keyserver, &mut mirror).await[0].end, NOW + end);
         advance(lease / 2);
     }
+}
+
+fn purge(site: &(Site, SiteKey)) -> PurgeCache {
+    PurgeCache { site: site.0.id(), targets: vec![cache::Target::Tag("news".into())], soft: false }
+}
+
+#[tokio::test]
+async fn a_delegate_purges_one_site_until_it_is_revoked_and_does_nothing_else() {
+    let (world, key) = (World::start(Clock::host()).await, Signer::generate());
+    let (a, b) = (world.site(0, "a.test"), world.site(0, "b.test"));
+    for site in [&a, &b] {
+        world.as_owner(0, &world.push(0, site)).await.unwrap();
+    }
+    let add = ChangeDelegates { site: a.0.id(), add: Some(key.public_key()), revoke: None };
+    assert!(world.as_owner(1, &add).await.is_err());
+    world.as_owner(0, &add).await.unwrap();
+
+    let delegate = world.connect(Credential::Owner(key.clone())).await;
+    call(&delegate, &purge(&a)).await.unwrap();
+    assert!(call(&delegate, &purge(&b)).await.unwrap_err().contains("another owner"));
+    assert_eq!(call(&delegate, &add).await.unwrap_err(), "this key can only purge");
+    assert_eq!(call(&delegate, &Fetch(a.0.id())).await.unwrap_err(), "this key can only purge");
+
+    world.as_owner(0, &ChangeDelegates { add: None, revoke: add.add, ..add }).await.unwrap();
+    assert!(call(&delegate, &purge(&a)).await.unwrap_err().contains("another owner"));
+}
+
+#[tokio::test]
+async fn an_owner_cannot_purge_fetch_or_read_the_log_of_anothers_site() {
+    let world = World::start(Clock::host()).await;
+    let site = world.site(0, "a.test");
+    let id = site.0.id();
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    for owner in [0, 1] {
+        assert_eq!(world.as_owner(owner, &purge(&site)).await.is_ok(), owner == 0);
+        assert_eq!(world.as_owner(owner, &Fetch(id)).await.is_ok(), owner == 0);
+        let read = ReadLog { site: id, from: 0, wait: false };
+        assert_eq!(world.as_owner(owner, &read).await.is_ok(), owner == 0);
+    }
+}
+
+#[tokio::test]
+async fn purges_outlive_a_lost_seal_and_a_lost_log_changes_the_caches_key() {
+    let mut world = World::start(Clock::host()).await;
+    let mut site = world.site(0, "a.test");
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    world.as_owner(0, &purge(&site)).await.unwrap();
+    let before = world.leases("good").await.remove(0);
+
+    world.restart("second").await;
+    site.0.version += 1;
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    let after = world.leases("good").await.remove(0);
+    assert_eq!((after.purges.latest(), &after.secrets.edge.key), (1, &before.secrets.edge.key));
+
+    world.stop().await;
+    let mut batch = store::Batch::default();
+    batch.delete(store::Table::Purges, site.0.id().as_bytes());
+    store::Store::open(&world.folder.path().join("store.redb")).unwrap().commit(batch).unwrap();
+    world.restart("second").await;
+    assert_ne!(world.leases("good").await[0].secrets.edge.key, before.secrets.edge.key);
 }

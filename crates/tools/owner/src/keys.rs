@@ -26,13 +26,18 @@ impl OwnerKeys {
         self.signer.public_key()
     }
 
-    pub(crate) fn signer(&self) -> &Signer {
+    pub fn signer(&self) -> &Signer {
         &self.signer
     }
 
     /// For a provisioner that the site's policy has admitted. The zero is the key's epoch.
     pub(crate) fn record_key(&self, site: SiteId, _to: &Admitted) -> Key {
         self.secret.derive("phoenix record key", &[site.as_bytes(), &0u64.to_be_bytes()])
+    }
+
+    /// Only its public half leaves this machine.
+    pub(crate) fn log_secret(&self, site: SiteId) -> Key {
+        self.secret.derive("phoenix log reader", &[site.as_bytes()])
     }
 
     pub(crate) fn file_key(&self, _to: &Admitted) -> Key {

@@ -3,12 +3,14 @@
 //! [`Home`] keeps their secrets, [`LocalCa`] certifies sites that bring no certificate, and a
 //! [`Session`] signs sites and pushes them to a provisioner that it has attested.
 
+mod delegate;
 mod home;
 mod keys;
 mod local_ca;
 mod session;
 
+pub use delegate::{PurgeKey, PurgeKeyError};
 pub use home::{Contact, Home, HomeError};
 pub use keys::OwnerKeys;
 pub use local_ca::{LocalCa, LocalCaError};
-pub use session::{Session, SessionError};
+pub use session::{Link, Session, SessionError};

@@ -3,23 +3,35 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use channel::{Admitted, CallError, Client, Credential};
+use cache::Target;
+use channel::{Admitted, Call, CallError, Client, Credential};
 use clock::Clock;
+use notation::Domain;
 use protocol::FRAME_LIMIT;
 use protocol::feed::Outcome;
-use protocol::provisioner::{self, Await, DialError, List, Listing, Push, Pushed, SiteState};
-use secret::Digest;
-use site::{Draft, Site, SiteId};
+use protocol::provisioner::{
+    self, Await, ChangeDelegates, DialError, Fetch, Find, List, Listing, LogPage, PurgeCache, Push,
+    Pushed, ReadLog, SiteState,
+};
+use secret::{Digest, PublicKey, Recipient, Signer};
+use site::{Draft, Site, SiteError, SiteId, VerifiedSite};
 use tee::{Policy, Refusal};
 
 use crate::home::{LEDGER, Ledger};
 use crate::{Contact, Home, HomeError, OwnerKeys};
 
+/// All that an owner can do.
 #[derive(Debug)]
 pub struct Session {
     home: Home,
     keys: OwnerKeys,
     policy: Policy,
+    link: Link,
+}
+
+/// The part that a purge key can do too.
+#[derive(Debug)]
+pub struct Link {
     provisioner: Admitted,
     client: Client,
 }
@@ -32,6 +44,8 @@ pub enum SessionError {
     Dial(#[from] DialError),
     #[error("the policy refuses the provisioner: {0}")]
     Refused(#[from] Refusal),
+    #[error("the provisioner sent a bad site: {0}")]
+    Site(#[from] SiteError),
     #[error("the provisioner did not do it: {0}")]
     Call(#[from] CallError),
     #[error("the provisioner claims that {0:?} has reached the highest version there is")]
@@ -41,36 +55,97 @@ pub enum SessionError {
 /// Enough to check and store ten thousand sites on a slow disk.
 const DEADLINE: Duration = Duration::from_secs(120);
 
-impl Session {
-    pub async fn open(home: &Home, contact: &Contact, clock: &Clock) -> Result<Self, SessionError> {
-        let (keys, policy) = (OwnerKeys::open(home)?, contact.policy.clone());
-        let credential = Credential::Owner(keys.signer().clone());
-        let (link, peer) =
-            provisioner::dial(&contact.addresses, &credential, Some(&policy), clock).await?;
-        let provisioner = peer.admit(&policy, clock.now())?;
+impl Link {
+    pub async fn open(
+        key: &Signer,
+        contact: &Contact,
+        clock: &Clock,
+    ) -> Result<Self, SessionError> {
+        let (credential, Contact { addresses, policy }) = (Credential::Owner(key.clone()), contact);
+        let (link, peer) = provisioner::dial(addresses, &credential, Some(policy), clock).await?;
         Ok(Self {
-            home: home.clone(),
-            keys,
-            policy,
-            provisioner,
+            provisioner: peer.admit(policy, clock.now())?,
             client: Client::new(link, FRAME_LIMIT),
         })
     }
 
-    /// Signs and pushes `drafts` under the session's policy, and removes the owner's other sites,
-    /// all in one durable step. Returns the revision to pass to [`live`](Self::live).
-    pub async fn replace_sites(&self, drafts: &[Draft]) -> Result<u64, SessionError> {
-        let listing = self.client.call(&List, DEADLINE).await?;
-        let mut push = self.sign(drafts, &listing)?;
-        let kept: HashSet<SiteId> = drafts.iter().map(|draft| self.id(draft)).collect();
-        let present = listing.sites.iter().filter(|site| site.state != SiteState::Removed);
-        push.remove.extend(present.map(|site| site.id).filter(|id| !kept.contains(id)));
-        Ok(self.client.call(&push, DEADLINE).await?)
+    pub async fn find(&self, domain: &Domain) -> Result<SiteId, SessionError> {
+        self.call(&Find(domain.clone())).await
+    }
+
+    /// Returns the revision to pass to [`live`](Self::live), once the purge is durable.
+    pub async fn purge(
+        &self,
+        site: SiteId,
+        targets: Vec<Target>,
+        soft: bool,
+    ) -> Result<u64, SessionError> {
+        self.call(&PurgeCache { site, targets, soft }).await
     }
 
     /// Waits until at least `conclaves` are connected and all serve `revision`, or for a minute.
     pub async fn live(&self, revision: u64, conclaves: usize) -> Result<Outcome, SessionError> {
-        Ok(self.client.call(&Await { revision, conclaves }, 2 * Await::PATIENCE).await?)
+        self.call(&Await { revision, conclaves }).await
+    }
+
+    async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, SessionError> {
+        Ok(self.client.call(call, DEADLINE).await?)
+    }
+}
+
+impl Session {
+    pub async fn open(home: &Home, contact: &Contact, clock: &Clock) -> Result<Self, SessionError> {
+        let keys = OwnerKeys::open(home)?;
+        let link = Link::open(keys.signer(), contact, clock).await?;
+        Ok(Self { home: home.clone(), keys, policy: contact.policy.clone(), link })
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    /// Signs and pushes `drafts` under the session's policy, and removes the owner's other sites,
+    /// all in one durable step. Returns the revision to pass to [`Link::live`].
+    pub async fn replace_sites(&self, drafts: &[Draft]) -> Result<u64, SessionError> {
+        let listing = self.link.call(&List).await?;
+        let mut push = self.sign(drafts, &listing)?;
+        let kept: HashSet<SiteId> = drafts.iter().map(|draft| self.id(draft)).collect();
+        let present = listing.sites.iter().filter(|site| site.state != SiteState::Removed);
+        push.remove.extend(present.map(|site| site.id).filter(|id| !kept.contains(id)));
+        self.link.call(&push).await
+    }
+
+    /// The site as the provisioner has it.
+    pub async fn fetch(&self, id: SiteId) -> Result<VerifiedSite, SessionError> {
+        let (site, files) = self.link.call(&Fetch(id)).await?;
+        let site =
+            site.verify(|digest| files.iter().find(|file| file.digest() == *digest).cloned())?;
+        if site.id() == id { Ok(site) } else { Err(SiteError::Signature.into()) }
+    }
+
+    /// Returns the keys that may then purge the site.
+    pub async fn change_delegates(
+        &self,
+        site: SiteId,
+        add: Option<PublicKey>,
+        revoke: Option<PublicKey>,
+    ) -> Result<Vec<PublicKey>, SessionError> {
+        self.link.call(&ChangeDelegates { site, add, revoke }).await
+    }
+
+    /// See [`ReadLog`]. A [`log_reader`](Self::log_reader) opens the blocks.
+    pub async fn read_log(
+        &self,
+        site: SiteId,
+        from: u64,
+        wait: bool,
+    ) -> Result<LogPage, SessionError> {
+        self.link.call(&ReadLog { site, from, wait }).await
+    }
+
+    pub fn log_reader(&self, site: SiteId) -> journal::Reader {
+        let record_key = self.keys.record_key(site, &self.link.provisioner);
+        journal::Reader::new(self.keys.log_secret(site), provisioner::log_key(&record_key))
     }
 
     pub fn id(&self, draft: &Draft) -> SiteId {
@@ -85,7 +160,7 @@ impl Session {
             *known = listed.version.max(*known);
         }
         let mut held: HashSet<Digest> = listing.files.iter().copied().collect();
-        let file_key = self.keys.file_key(&self.provisioner);
+        let file_key = self.keys.file_key(&self.link.provisioner);
         let mut push = Push { sites: Vec::new(), remove: Vec::new(), files: Vec::new(), file_key };
         for draft in drafts {
             let (id, name) = (self.id(draft), draft.name.clone());
@@ -98,6 +173,7 @@ impl Session {
                 expires: None,
                 lease: draft.lease,
                 policy: self.policy.clone(),
+                log_reader: Recipient::of(&self.keys.log_secret(id)),
                 content: draft.content.clone(),
             };
             push.files
@@ -105,7 +181,7 @@ impl Session {
             push.sites.push(Pushed {
                 site: site.sign(self.keys.signer()),
                 keys: draft.keys.clone(),
-                record_key: self.keys.record_key(id, &self.provisioner),
+                record_key: self.keys.record_key(id, &self.link.provisioner),
             });
         }
         // Before the push, so that no crash lets one version number be signed twice.

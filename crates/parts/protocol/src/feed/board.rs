@@ -11,7 +11,7 @@ use site::SiteId;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
-use super::{Applied, Changes, Lease, Problem, Watch};
+use super::{Applied, Changes, Lease, Problem, Purges, Terms, Watch};
 
 /// The sites that a server holds, with `H` beside each.
 #[derive(Debug)]
@@ -219,12 +219,19 @@ impl<H> Sent<H> {
             let held = self.leases.get(&site).filter(|held| {
                 Arc::ptr_eq(&held.site, &lease.site) && Arc::ptr_eq(&held.secrets, &lease.secrets)
             });
+            let terms = |purges| Terms { site, end: lease.end, purges };
             match held {
-                Some(held) if held.end == lease.end => continue,
-                Some(_) => changes.renewed.push((site, lease.end)),
-                None if bytes > PAGE_BYTES => {
+                Some(held) if held.end == lease.end && Arc::ptr_eq(&held.purges, &lease.purges) => {
+                    continue;
+                }
+                _ if bytes > PAGE_BYTES => {
                     whole = false;
                     continue;
+                }
+                Some(held) => {
+                    let news = lease.purges.since(&held.purges);
+                    bytes += news.size();
+                    changes.renewed.push(terms(news));
                 }
                 None => {
                     let files = lease.site.files().values();
@@ -233,8 +240,9 @@ impl<H> Sent<H> {
                         changes.files.push(file.clone());
                     }
                     // Keys are smaller than the certificates in the document.
-                    bytes += 2 * lease.site.signed().size();
-                    changes.sites.push((site, lease.site.signed().clone(), secrets, lease.end));
+                    bytes += 2 * lease.site.signed().size() + lease.purges.size();
+                    let terms = terms(Purges::clone(&lease.purges));
+                    changes.sites.push((terms, lease.site.signed().clone(), secrets));
                 }
             }
             self.leases.insert(site, lease.clone());

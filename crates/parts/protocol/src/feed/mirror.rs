@@ -7,7 +7,7 @@ use std::sync::Arc;
 use clock::Time;
 use site::{Files, SiteId, VerifiedSite};
 
-use super::{Changes, Lease, Problem, Watch};
+use super::{Changes, Lease, Problem, Terms, Watch};
 
 /// What a client has accepted. It outlives connections, and so does its memory of versions.
 #[derive(Debug)]
@@ -68,11 +68,15 @@ impl<S> Mirror<S> {
         self.files.extend(changes.files.into_iter().map(|file| (file.digest(), file)));
 
         let mut offered = Vec::new();
-        for (site, end) in changes.renewed {
+        for Terms { site, end, purges } in changes.renewed {
             let held = self.leases.get(&site).filter(|_| !self.refused.contains_key(&site));
-            offered.extend(held.map(|held| Lease { end, ..held.clone() }));
+            let renew = |held: &Lease<S>| match purges.latest() > held.purges.latest() {
+                true => Lease { end, purges: Arc::new(held.purges.with(purges)), ..held.clone() },
+                false => Lease { end, ..held.clone() },
+            };
+            offered.extend(held.map(renew));
         }
-        for (site, signed, secrets, end) in changes.sites {
+        for (Terms { site, end, purges }, signed, secrets) in changes.sites {
             let held = self.leases.get(&site).filter(|held| *held.site.signed() == signed);
             let verified = match held {
                 Some(held) => Ok(held.site.clone()),
@@ -80,7 +84,7 @@ impl<S> Mirror<S> {
             };
             match verified {
                 Ok(verified) if verified.id() == site => {
-                    offered.push(Lease { site: verified, secrets, end });
+                    offered.push(Lease { site: verified, secrets, end, purges: Arc::new(purges) });
                 }
                 Ok(_) => self.refuse(site, "it was sent under another site's id".into()),
                 Err(error) => self.refuse(site, error.to_string()),
@@ -109,10 +113,16 @@ impl<S> Mirror<S> {
         accept: impl Fn(&VerifiedSite, Time) -> Result<Time, String>,
     ) -> Option<Lease<S>> {
         let (site, version) = (lease.site.id(), lease.site.version);
+        let forgets = |held: &Lease<S>| {
+            held.purges.epoch == lease.purges.epoch && held.purges.latest() > lease.purges.latest()
+        };
         let end = match self.highest.get(&site) {
             Some(&seen) if version < seen => Err(format!(
                 "version {version} is older than version {seen}, which was seen before"
             )),
+            _ if self.leases.get(&site).is_some_and(forgets) => {
+                Err("the purge log is shorter than one that was seen before".to_owned())
+            }
             _ => accept(&lease.site, lease.end),
         };
         let lease = Lease { end: end.map_err(|cause| self.refuse(site, cause)).ok()?, ..lease };

@@ -6,6 +6,7 @@
 
 mod board;
 mod mirror;
+mod purges;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub use board::{Board, Outcome, Reader};
 use channel::Call;
 use clock::Time;
 pub use mirror::{Mirror, Update};
+pub use purges::Purges;
 use secret::Digest;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,6 +28,7 @@ pub struct Lease<S> {
     pub site: Arc<VerifiedSite>,
     pub secrets: Arc<S>,
     pub end: Time,
+    pub purges: Arc<Purges>,
 }
 
 /// Waits for differences, or for `PATIENCE` if there are none.
@@ -46,9 +49,18 @@ pub struct Changes<S> {
     present: Option<Vec<SiteId>>,
     files: Vec<File>,
     dropped_files: Vec<Digest>,
-    sites: Vec<(SiteId, SignedSite, Arc<S>, Time)>,
-    renewed: Vec<(SiteId, Time)>,
+    sites: Vec<(Terms, SignedSite, Arc<S>)>,
+    /// For sites that the client has, with only the purges that it lacks.
+    renewed: Vec<Terms>,
     removed: Vec<SiteId>,
+}
+
+/// What changes far more often than a site does.
+#[derive(Debug, Serialize, Deserialize)]
+struct Terms {
+    site: SiteId,
+    end: Time,
+    purges: Purges,
 }
 
 /// Says that all of a revision is being served, but for these sites.
@@ -85,9 +97,16 @@ impl Call for Applied {
     type Reply = ();
 }
 
+impl<S> Lease<S> {
+    /// The same lease with other secrets, for the next hop.
+    pub fn with<T>(&self, secrets: Arc<T>) -> Lease<T> {
+        Lease { site: self.site.clone(), secrets, end: self.end, purges: self.purges.clone() }
+    }
+}
+
 impl<S> Clone for Lease<S> {
     fn clone(&self) -> Self {
-        Self { site: self.site.clone(), secrets: self.secrets.clone(), end: self.end }
+        self.with(self.secrets.clone())
     }
 }
 

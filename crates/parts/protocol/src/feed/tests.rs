@@ -13,7 +13,8 @@ fn lease(owner: &Signer, domain: &str, version: u64, files: &[&File]) -> Lease<u
     site.version = version;
     site.content.files = files.iter().map(|file| file.digest()).collect();
     let find = |digest: &Digest| files.iter().copied().find(|f| f.digest() == *digest).cloned();
-    Lease { site: Arc::new(site.sign(owner).verify(find).unwrap()), secrets: Arc::new(7), end: END }
+    let site = Arc::new(site.sign(owner).verify(find).unwrap());
+    Lease { site, secrets: Arc::new(7), end: END, purges: Arc::default() }
 }
 
 fn post(board: &Board<u8>, lease: &Lease<u8>) -> u64 {
@@ -110,4 +111,23 @@ async fn a_revision_is_live_once_its_readers_say_so() {
     let problems = vec![Problem { site: a.site.id(), cause: "not for you".into() }];
     let outcome = board.outcome(revision, 1, Duration::MAX).await;
     assert_eq!(outcome, Outcome { live: 1, behind: 0, problems });
+}
+
+#[tokio::test]
+async fn a_purge_travels_alone_and_a_log_that_forgets_it_is_refused() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let (reader, first) = (board.reader(), lease(&owner, "a.test", 1, &[]));
+    post(&board, &first);
+    follow(&reader, &mut mirror).await;
+    let mut purges = Purges::default();
+    for tag in ["a", "b"] {
+        purges.add(cache::Target::Tag(tag.into()), false);
+        post(&board, &Lease { purges: Arc::new(purges.clone()), ..first.clone() });
+        let changes = read(&reader, &mirror).await;
+        assert_eq!((changes.sites.len(), changes.renewed[0].purges.list.len()), (0, 1));
+        assert_eq!(*mirror.apply(changes, |_, end| Ok(end)).leased[0].purges, purges);
+    }
+    post(&board, &first);
+    assert!(follow(&board.reader(), &mut mirror).await.leased.is_empty());
+    assert!(mirror.problems()[0].cause.contains("the purge log is shorter"));
 }

@@ -96,9 +96,14 @@ impl FakeKeyserver {
             self.keys.lock().insert(chain.key_id(), key);
         }
         let held = self.board.get(&site.id()).map(|lease| lease.secrets);
-        let secrets = held.unwrap_or_else(|| EdgeSecrets { key: Key::generate() }.into());
+        let secrets = held.unwrap_or_else(|| {
+            EdgeSecrets { key: Key::generate(), log_key: Key::generate() }.into()
+        });
         self.post(|leases| {
-            drop(leases.insert(site.id(), Lease { site: site.into(), secrets, end }))
+            drop(leases.insert(
+                site.id(),
+                Lease { site: site.into(), secrets, end, purges: Arc::default() },
+            ))
         });
     }
 

@@ -111,6 +111,7 @@ impl Rig {
         };
         change(&mut content);
         let site = Site {
+            log_reader: secret::Recipient::of(&secret::Key::generate()),
             owner: OWNER.public_key(),
             name: name.into(),
             version: 1,

@@ -1,5 +1,7 @@
 //! The sites that this provisioner holds. Each change goes to the store first, then to the board.
 
+mod purge;
+
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
@@ -9,11 +11,12 @@ use clock::Time;
 use notation::{Domain, FormatError};
 use protocol::feed::{Board, Lease};
 use protocol::keyserver::EdgeSecrets;
-use protocol::provisioner::{Grant, Listed, Listing, Push, Pushed, SiteState};
+use protocol::provisioner::{Grant, Listed, Listing, Push, Pushed, SiteState, log_key};
+pub(crate) use purge::may_purge;
 use secret::{Digest, Key, PublicKey, Signer};
 use site::{Files, SiteError, SiteId, SiteKey, VerifiedSite};
 
-use crate::record::{self, Record, Row};
+use crate::record::{self, PurgeRecord, Record, Row};
 use crate::store::{Batch, Store, StoreError, Table};
 
 #[derive(Debug)]
@@ -34,9 +37,11 @@ struct Summary {
 }
 
 /// The secrets of an open site.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Held {
     grant: Arc<Grant>,
+    record_key: Key,
+    delegates: Vec<PublicKey>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +62,10 @@ pub enum RegistryError {
     Keys(String),
     #[error("the domain {0} belongs to another site")]
     DomainTaken(Domain),
+    #[error("{0} is not a purge key of this site")]
+    NoDelegate(PublicKey),
+    #[error("{0}")]
+    Limit(&'static str),
 }
 
 const IDENTITY: &str = "identity key";
@@ -68,11 +77,14 @@ impl Registry {
         sealing_key: Option<Key>,
         now: Time,
     ) -> Result<Self, RegistryError> {
-        let store = Store::open(folder)?;
+        let store = Store::open(&folder.join("store.redb"))?;
         let mut stored = Vec::new();
-        store.scan(Table::Sites, |id, row| stored.push((id.try_into(), Row::decode(row))))?;
+        store.scan(Table::Sites, &[], |id, row| {
+            stored.push((id.try_into(), Row::decode(row)));
+            true
+        })?;
         let mut registry = Self { store, sealing_key, rows: HashMap::new(), board: Board::new() };
-        let (mut leases, mut files) = (HashMap::new(), Files::new());
+        let (mut leases, mut files, mut batch) = (HashMap::new(), Files::new(), Batch::default());
         for (id, row) in stored {
             let (id, row) = match (id, row) {
                 (_, Err(newer @ FormatError::Version { .. })) => return Err(newer.into()),
@@ -80,9 +92,13 @@ impl Registry {
                 // One damaged row must not stop the other sites. Its owner's push replaces it.
                 _ => continue,
             };
-            leases.extend(registry.reopen(id, &row, &mut files, now).map(|lease| (id, lease)));
+            if let Some((site, keys, record_key)) = registry.reopen(id, &row, &mut files) {
+                let purges = registry.load_purges(id, &record_key, &mut batch)?;
+                leases.insert(id, lease(site, keys, record_key, purges, now));
+            }
             registry.rows.insert(id, Summary::of(&row));
         }
+        registry.store.commit(batch)?;
         registry.board.post(|posted| *posted = leases);
         Ok(registry)
     }
@@ -134,6 +150,7 @@ impl Registry {
             let known = self.rows.get(&id).filter(|row| row.owner == *owner);
             let version = known.ok_or(RegistryError::NotYours)?.version;
             let files = Vec::new();
+            batch.delete(Table::Purges, id.as_bytes());
             rows.insert(id, Row { owner: *owner, version, files, record: None, seal: None });
         }
         for Pushed { site, keys, record_key } in push.sites {
@@ -159,7 +176,8 @@ impl Registry {
             if rows.insert(id, row).is_some() {
                 return Err(RegistryError::Repeated(site.name.clone()));
             }
-            leases.insert(id, lease(site, record.keys, &record_key, now));
+            let purges = self.load_purges(id, &record_key, &mut batch)?;
+            leases.insert(id, lease(site, record.keys, record_key, purges, now));
         }
         self.check_domains(&rows, &leases)?;
         self.drop_unused_files(&rows, &mut batch);
@@ -174,7 +192,12 @@ impl Registry {
         }))
     }
 
-    fn reopen(&self, id: SiteId, row: &Row, files: &mut Files, now: Time) -> Option<Lease<Held>> {
+    fn reopen(
+        &self,
+        id: SiteId,
+        row: &Row,
+        files: &mut Files,
+    ) -> Option<(VerifiedSite, Vec<SiteKey>, Key)> {
         let (record, record_key) = row.unseal(id, self.sealing_key.as_ref()?)?;
         let find = |digest: &Digest| {
             let name = record::file_name(&record.file_key, digest);
@@ -188,7 +211,7 @@ impl Registry {
         let site = record.site.verify(find).ok()?;
         // The host can edit the row's clear part, and the version there guards against replays.
         let sound = (site.id(), site.owner, site.version) == (id, row.owner, row.version);
-        sound.then(|| lease(site, record.keys, &record_key, now))
+        sound.then_some((site, record.keys, record_key))
     }
 
     fn open_files(&self, owner: &PublicKey) -> Files {
@@ -253,10 +276,17 @@ impl Registry {
     }
 }
 
-fn lease(site: VerifiedSite, keys: Vec<SiteKey>, record_key: &Key, now: Time) -> Lease<Held> {
-    let edge = EdgeSecrets { key: record_key.derive("phoenix edge", &[]) };
-    let secrets = Arc::new(Held { grant: Arc::new(Grant { keys, edge }) });
-    Lease { end: site.lease_end(now), site: Arc::new(site), secrets }
+fn lease(
+    site: VerifiedSite,
+    keys: Vec<SiteKey>,
+    record_key: Key,
+    PurgeRecord { purges, delegates }: PurgeRecord,
+    now: Time,
+) -> Lease<Held> {
+    let key = record_key.derive("phoenix edge", &[&purges.epoch.to_be_bytes()]);
+    let grant = Arc::new(Grant { keys, edge: EdgeSecrets { key, log_key: log_key(&record_key) } });
+    let secrets = Arc::new(Held { grant, record_key, delegates });
+    Lease { end: site.lease_end(now), site: Arc::new(site), secrets, purges }
 }
 
 impl Held {
