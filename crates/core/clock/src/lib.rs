@@ -2,7 +2,10 @@
 //! [`Time`] that was read from one.
 //!
 //! Timeouts, which only free resources, use the runtime's timers instead.
+//!
+//! Members read a [`Clock::signed`], whose bounds the `roughtime` crate keeps current.
 
+mod signed;
 mod time;
 
 use std::sync::Arc;
@@ -11,6 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use rustls::pki_types::UnixTime;
 use rustls::time_provider::TimeProvider;
+pub use signed::{Interval, Keeper, Round, Slack};
 pub use time::{Time, TimeError};
 
 /// Clones share one source.
@@ -21,6 +25,7 @@ pub struct Clock(Source);
 enum Source {
     Host,
     Manual(Arc<AtomicU64>),
+    Signed(Arc<signed::Signed>),
 }
 
 /// The clock has done as much work as it may without newer signed time.
@@ -43,17 +48,28 @@ impl Clock {
         })
     }
 
+    /// A clock that signed time bounds. Until the keeper has a first reading, it shows the epoch
+    /// and allows no work.
+    pub fn signed(slack: Slack) -> (Self, Keeper) {
+        let signed = Arc::new(signed::Signed::new(slack));
+        (Self(Source::Signed(signed.clone())), Keeper::new(signed))
+    }
+
     pub fn now(&self) -> Time {
         match &self.0 {
             Source::Host => Time::EPOCH + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             Source::Manual(millis) => Time::from_millis(millis.load(Ordering::Relaxed)),
+            Source::Signed(signed) => signed.now(),
         }
     }
 
     /// The time for one unit of leased work: a request, or a signature. A host can freeze a
     /// clock, so a source may allow only so many of these between two signed readings.
     pub fn spend(&self) -> Result<Time, StaleTime> {
-        Ok(self.now())
+        match &self.0 {
+            Source::Signed(signed) => signed.spend(),
+            _ => Ok(self.now()),
+        }
     }
 }
 

@@ -3,15 +3,27 @@
 //! A [`Manifest`] is part of the measurement, so it holds nothing that differs from host to host.
 
 mod role;
+mod time;
 
 use notation::Format;
 pub use role::{Role, RoleError};
 use serde::{Deserialize, Serialize};
+pub use time::{TimeTrust, TimeTrustError};
 
 /// Members in the order in which they depend on each other: each calls only earlier ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Vec<Entry>", into = "Vec<Entry>")]
-pub struct Manifest(Vec<Entry>);
+#[serde(try_from = "Unchecked")]
+pub struct Manifest {
+    members: Vec<Entry>,
+    time: Option<TimeTrust>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Unchecked {
+    members: Vec<Entry>,
+    time: Option<TimeTrust>,
+}
 
 /// One member.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,12 +72,16 @@ impl Manifest {
             }
             earlier.push(*role);
         }
-        if members.is_empty() { Err(ManifestError::Empty) } else { Ok(Self(members)) }
+        if members.is_empty() { Err(ManifestError::Empty) } else { Ok(Self::of(members)) }
+    }
+
+    fn of(members: Vec<Entry>) -> Self {
+        Self { members, time: None }
     }
 
     /// A keyserver, and an edge that calls it.
     pub fn edge() -> Self {
-        Self(vec![
+        Self::of(vec![
             Entry { role: Role::Keyserver, calls: vec![], sandbox: Sandbox::Networked },
             Entry { role: Role::Edge, calls: vec![Role::Keyserver], sandbox: Sandbox::Networked },
         ])
@@ -73,16 +89,29 @@ impl Manifest {
 
     /// A provisioner alone.
     pub fn provisioner() -> Self {
-        Self(vec![Entry { role: Role::Provisioner, calls: vec![], sandbox: Sandbox::Networked }])
+        Self::of(vec![Entry {
+            role: Role::Provisioner,
+            calls: vec![],
+            sandbox: Sandbox::Networked,
+        }])
     }
 
     /// Callees come before their callers.
     pub fn members(&self) -> &[Entry] {
-        &self.0
+        &self.members
+    }
+
+    /// Names the time servers whose word its members take.
+    pub fn with_time(self, time: TimeTrust) -> Self {
+        Self { time: Some(time), ..self }
+    }
+
+    pub fn time(&self) -> Option<&TimeTrust> {
+        self.time.as_ref()
     }
 
     pub fn member(&self, role: Role) -> Option<&Entry> {
-        self.0.iter().find(|entry| entry.role == role)
+        self.members.iter().find(|entry| entry.role == role)
     }
 
     pub fn allows(&self, caller: Role, callee: Role) -> bool {
@@ -95,17 +124,11 @@ impl Manifest {
     }
 }
 
-impl TryFrom<Vec<Entry>> for Manifest {
+impl TryFrom<Unchecked> for Manifest {
     type Error = ManifestError;
 
-    fn try_from(members: Vec<Entry>) -> Result<Self, ManifestError> {
-        Self::new(members)
-    }
-}
-
-impl From<Manifest> for Vec<Entry> {
-    fn from(manifest: Manifest) -> Self {
-        manifest.0
+    fn try_from(Unchecked { members, time }: Unchecked) -> Result<Self, ManifestError> {
+        Ok(Self { time, ..Self::new(members)? })
     }
 }
 
@@ -114,7 +137,7 @@ mod tests {
     use super::*;
 
     fn changed(change: impl FnOnce(&mut Vec<Entry>)) -> Result<Manifest, ManifestError> {
-        let mut members = Manifest::edge().0;
+        let mut members = Manifest::edge().members;
         change(&mut members);
         Manifest::new(members)
     }
