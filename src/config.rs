@@ -11,6 +11,7 @@ use site::config::{Reader, SiteTable};
 #[derive(Debug, Default)]
 pub(crate) struct Config {
     pub(crate) edge: edge::Settings,
+    pub(crate) time: Option<roughtime::Table>,
     pub(crate) sites: Vec<Draft>,
 }
 
@@ -19,6 +20,7 @@ pub(crate) struct Config {
 struct Tables {
     #[serde(default)]
     edge: edge::Settings,
+    time: Option<roughtime::Table>,
     #[serde(default, deserialize_with = "site_tables")]
     site: Vec<SiteTable>,
 }
@@ -26,10 +28,20 @@ struct Tables {
 impl Config {
     /// Reads it for one machine under `sim`, with every file that it names.
     pub(crate) fn read(path: &Path, allow_plain: bool, now: Time) -> Result<Self, ConfigError> {
+        Self::read_at(path, allow_plain, |_| Ok(now))
+    }
+
+    /// The same, at a time that may come from the file's own time servers.
+    pub(crate) fn read_at<E: From<ConfigError>>(
+        path: &Path,
+        allow_plain: bool,
+        now: impl FnOnce(Option<&roughtime::Table>) -> Result<Time, E>,
+    ) -> Result<Self, E> {
         let file = ConfigFile::read(path)?;
-        let Tables { edge, site } = file.parse()?;
+        let Tables { edge, time, site } = file.parse()?;
+        let now = now(time.as_ref())?;
         let reader = Reader { file: &file, now, only_sim: true, allow_plain };
-        Ok(Self { edge, sites: reader.drafts(site)? })
+        Ok(Self { edge, time, sites: reader.drafts(site)? })
     }
 }
 

@@ -7,12 +7,13 @@ mod failure;
 mod members;
 mod output;
 mod state;
+mod time;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{check, owner, site, trust, up};
+use commands::{check, owner, site, timeserver, trust, up, verify};
 use failure::Failure;
 use state::State;
 
@@ -41,6 +42,10 @@ enum Command {
     /// An owner's sites
     #[command(subcommand)]
     Site(site::Command),
+    /// Check that a connection to a site ends inside code that a policy accepts
+    Verify(verify::Arguments),
+    /// Serve signed time, by Roughtime
+    Timeserver(timeserver::Arguments),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// What a conclave is made of. Only Phoenix itself runs these.
@@ -57,6 +62,10 @@ fn main() -> ExitCode {
         Command::Trust(arguments) => state().and_then(|state| trust::run(&arguments, &state)),
         Command::Owner(command) => state().and_then(|state| block_on(owner::run(command, &state))),
         Command::Site(command) => state().and_then(|state| block_on(site::run(command, &state))),
+        Command::Verify(arguments) => block_on(verify::run(arguments)),
+        Command::Timeserver(arguments) => {
+            state().and_then(|state| block_on(timeserver::run(arguments, state)))
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "phoenix", &mut script);

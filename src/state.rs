@@ -4,7 +4,6 @@ use std::env;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use clock::Clock;
 use notation::file;
 use owner::{Contact, Home, Session};
 
@@ -44,11 +43,25 @@ impl State {
 
     /// The owner's channel to their provisioner.
     pub(crate) async fn session(&self) -> Result<Session, Failure> {
-        Ok(Session::open(&self.home(), &self.contact()?, &Clock::host()).await?)
+        let (home, contact) = (self.home(), self.contact()?);
+        let clock = crate::time::owners_clock(&home).map_err(|failure| {
+            Failure::new(format!("{failure}; if this folder is `phoenix up`'s, start that first"))
+        })?;
+        Ok(Session::open(&home, &contact, &clock).await?)
     }
 
     pub(crate) fn ca_file(&self) -> PathBuf {
         self.0.join("ca.pem")
+    }
+
+    /// Leaves the policy that accepts this run where `phoenix verify` can be pointed at it.
+    pub(crate) fn publish_policy(&self, policy: &tee::Policy) -> Result<(), Failure> {
+        let (path, text) = (self.0.join("policy.toml"), toml::to_string(policy)?);
+        if std::fs::read(&path).is_ok_and(|written| written == text.as_bytes()) {
+            return Ok(());
+        }
+        let written = file::replace(&path, text.as_bytes(), file::Readers::Anyone);
+        written.map_err(|error| self.unusable(error))
     }
 
     /// Makes a folder inside this one, if it is not there.

@@ -8,8 +8,10 @@ pub mod frame;
 pub mod key_file;
 pub mod origin_url;
 pub mod policy_file;
+pub mod proof;
 pub mod quantity;
 pub mod reply;
+pub mod roughtime;
 pub mod signed_site;
 pub mod site_file;
 pub mod time;
@@ -47,8 +49,10 @@ targets! {
     key_file,
     origin_url,
     policy_file,
+    proof,
     quantity,
     reply,
+    roughtime,
     signed_site,
     site_file,
     time,

@@ -3,5 +3,7 @@
 pub(crate) mod check;
 pub(crate) mod owner;
 pub(crate) mod site;
+pub(crate) mod timeserver;
 pub(crate) mod trust;
 pub(crate) mod up;
+pub(crate) mod verify;

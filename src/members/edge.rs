@@ -1,6 +1,5 @@
 //! The edge, as a member.
 
-use clock::Clock;
 use conclave::Member;
 use manifest::Role;
 use protocol::keyserver::Keyserver;
@@ -9,6 +8,7 @@ use super::LISTEN;
 use crate::failure::Failure;
 
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
+    let clock = super::time::clock(&member)?;
     let caller = member.clone();
     let keyserver = move || {
         let caller = caller.clone();
@@ -20,8 +20,9 @@ pub(super) async fn run(member: Member) -> Result<(), Failure> {
     let setup = edge::Setup {
         settings: super::settings(&member)?,
         listeners: edge::Listeners { listen: member.setup().listeners(LISTEN)? },
-        clock: Clock::host(),
+        clock,
         simulated: true,
+        attester: std::sync::Arc::new(member.clone()),
         keyserver: Box::new(keyserver),
     };
     Ok(edge::serve(setup, || member.ready(), member.stopping()).await?)

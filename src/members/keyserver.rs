@@ -3,7 +3,6 @@
 use std::thread;
 
 use channel::Credential;
-use clock::Clock;
 use conclave::Member;
 use keyserver::Keyserver;
 
@@ -11,7 +10,8 @@ use crate::failure::Failure;
 use crate::output::log;
 
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
-    let keyserver = Keyserver::new(Clock::host());
+    let clock = super::time::clock(&member)?;
+    let keyserver = Keyserver::new(clock);
     let credential = Credential::attested(member.clone(), None);
     let settings = super::settings(&member)?;
     member.ready();

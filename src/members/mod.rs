@@ -3,6 +3,7 @@
 mod edge;
 mod keyserver;
 mod provisioner;
+mod time;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -48,7 +49,7 @@ pub(crate) fn setup(
     listeners: Listeners,
     folders: Vec<PathBuf>,
 ) -> Setup {
-    Setup { settings: SETTINGS.encode(settings), listeners, folders }
+    Setup { settings: SETTINGS.encode(settings), listeners, folders, ..Setup::default() }
 }
 
 /// A member's settings, now and after each reload.

@@ -17,6 +17,7 @@ use crate::failure::Failure;
 use crate::members::{self, LISTEN, Listeners};
 use crate::output::log;
 use crate::state::State;
+use crate::time::Timing;
 
 pub(super) struct Machine {
     provisioner: Conclave,
@@ -24,6 +25,7 @@ pub(super) struct Machine {
     publisher: Publisher,
     settings: edge::Settings,
     listeners: Listeners,
+    timing: Timing,
     _lock: File,
 }
 
@@ -31,19 +33,19 @@ pub(super) struct Machine {
 const GRACE: Duration = Duration::from_secs(2);
 
 impl Machine {
-    pub(super) async fn start(
-        config: Config,
-        state: &State,
-        clock: Clock,
-    ) -> Result<Self, Failure> {
+    pub(super) async fn start(config: Config, state: &State) -> Result<Self, Failure> {
         let (lock, home) = (state.lock()?, state.home());
         let addresses: Vec<SocketAddr> = config.edge.listen.iter().map(|listen| listen.0).collect();
         let listeners = listen::bind(LISTEN, &addresses)?;
 
+        let timing = Timing::start(config.time, &home)?;
+
         // The owner trusts exactly this build, under this folder's own `sim` root.
         let (root, manifests) = (home.sim_root()?, [Manifest::provisioner(), Manifest::edge()]);
+        let manifests = manifests.map(|manifest| timing.measure(manifest));
         let [for_provisioner, for_edge] = manifests.each_ref().map(conclave::identity);
         let policy = Policy::sim(Sim::public_root(&root), for_provisioner?, for_edge?);
+        state.publish_policy(&policy)?;
 
         // Purge keys carry the provisioner's address, so it stays the same where it can.
         let before = home.contact().ok().flatten().map(|contact| contact.addresses);
@@ -56,9 +58,10 @@ impl Machine {
         let settings = provisioner::Settings { owners, conclaves: policy.clone() };
         let setup = members::setup(&settings, socket, vec![state.folder("provisioner")?]);
         let provisioner =
-            Conclave::start(&manifests[0], &root, [(Role::Provisioner, setup)]).await?;
+            Conclave::start(&manifests[0], &root, [(Role::Provisioner, timing.add_to(setup))])
+                .await?;
         let contact = Contact { addresses: provisioners.clone(), policy };
-        let mut publisher = Publisher::new(state, contact, clock)?;
+        let mut publisher = Publisher::new(state, contact, timing.clock.clone())?;
         provisioner.ready().await?;
 
         // The push comes first, so that the edge never serves what an earlier run left.
@@ -68,15 +71,28 @@ impl Machine {
             (Role::Keyserver, members::setup(&settings, Vec::new(), Vec::new())),
             (Role::Edge, edge_setup(&config.edge, &listeners)),
         ];
+        let setups = setups.map(|(role, setup)| (role, timing.add_to(setup)));
         let conclave = Conclave::start(&manifests[1], &root, setups).await?;
         conclave.ready().await?;
         publisher.await_live(pushed).await?;
-        Ok(Self { provisioner, conclave, publisher, settings: config.edge, listeners, _lock: lock })
+        Ok(Self {
+            provisioner,
+            conclave,
+            publisher,
+            settings: config.edge,
+            listeners,
+            timing,
+            _lock: lock,
+        })
     }
 
     /// The lines that say where the sites are served.
     pub(super) fn welcome(&self, state: &State) -> String {
         welcome::lines(&self.listeners, self.publisher.sites(), state)
+    }
+
+    pub(super) fn clock(&self) -> &Clock {
+        &self.timing.clock
     }
 
     /// Returns once the edge serves the new sites.
@@ -85,8 +101,11 @@ impl Machine {
             log("the addresses to listen on change only with a restart; all else is reloaded");
             config.edge.listen = self.settings.listen.clone();
         }
+        self.timing.reload(config.time.as_ref());
         let pushed = self.publisher.push(config.sites).await?;
-        self.conclave.reload(Role::Edge, edge_setup(&config.edge, &self.listeners)).await?;
+        self.conclave
+            .reload(Role::Edge, self.timing.add_to(edge_setup(&config.edge, &self.listeners)))
+            .await?;
         self.settings = config.edge;
         self.publisher.await_live(pushed).await
     }

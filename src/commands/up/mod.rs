@@ -21,6 +21,7 @@ use crate::config::Config;
 use crate::failure::Failure;
 use crate::output::{log, print};
 use crate::state::State;
+use crate::time;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -48,10 +49,9 @@ const RENEWAL_CHECK: Duration = Duration::from_secs(600);
 
 pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failure> {
     let (mut stop, mut reload) = (Stop::new()?, signal(SignalKind::hangup())?);
-    let clock = Clock::host();
-    let (config, mut had_sites) = arguments.config(&clock, false)?;
+    let (config, mut had_sites) = arguments.config(None, false)?;
     let mut machine = tokio::select! {
-        started = Machine::start(config, &state, clock.clone()) => started?,
+        started = Machine::start(config, &state) => started?,
         () = stop.asked() => return Ok(()),
     };
     print(machine.welcome(&state));
@@ -61,7 +61,7 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
             tokio::select! {
                 _ = reload.recv() => {
                     let reloaded = async {
-                        let (config, has_sites) = arguments.config(&clock, had_sites)?;
+                        let (config, has_sites) = arguments.config(Some(machine.clock()), had_sites)?;
                         had_sites = has_sites;
                         machine.reload(config).await
                     };
@@ -88,10 +88,13 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
 impl Arguments {
     /// Also says whether the sites came from the file. Once they have, a file with none is more
     /// likely half saved than a wish for the demo.
-    fn config(&self, clock: &Clock, needs_sites: bool) -> Result<(Config, bool), Failure> {
+    fn config(&self, clock: Option<&Clock>, needs_sites: bool) -> Result<(Config, bool), Failure> {
         let mut config = Config::default();
         if let Some(path) = &self.file {
-            config = Config::read(path, self.allow_plain_origin, clock.now())?;
+            config = Config::read_at(path, self.allow_plain_origin, |servers| match clock {
+                Some(clock) => Ok(clock.now()),
+                None => time::clock(servers.cloned()).map(|clock| clock.now()),
+            })?;
             let flags = !self.origin.is_empty() || !self.domain.is_empty();
             let cause = match config.sites.len() {
                 0 if needs_sites => Some("it has no [[site]] any more"),

@@ -2,6 +2,7 @@
 //! blocks, gives up after [`fixtures::PATIENCE`] and panics unless its name starts with `try_`.
 
 mod client;
+mod host;
 mod load;
 mod origin;
 mod phoenix;
@@ -11,6 +12,7 @@ mod setup;
 mod wire;
 
 pub use client::{Client, Connection, Http, Request};
+pub use host::LyingHost;
 pub use load::Load;
 pub use origin::{Exchange, Gate, Origin, closed_port};
 pub use phoenix::Phoenix;

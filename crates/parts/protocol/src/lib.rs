@@ -8,6 +8,7 @@ pub mod feed;
 pub mod keyserver;
 pub mod logs;
 pub mod provisioner;
+pub mod visitor;
 
 /// The largest call or reply on a link that carries sites.
 pub const FRAME_LIMIT: notation::Size = notation::Size::mib(64);

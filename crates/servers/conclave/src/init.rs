@@ -14,7 +14,7 @@ use crate::message::{FromParent, ToParent};
 use crate::post::{Post, Sender};
 use crate::process::{enter, log};
 use crate::supervise::{Members, Seat};
-use crate::{Setup, identity};
+use crate::{Setup, identity, randomness};
 
 /// The whole of `phoenix internal init`. Call it on the main thread: members die with the thread
 /// that started them.
@@ -39,6 +39,7 @@ pub fn run_init() -> ExitCode {
 /// Returns only when no member is left.
 async fn run(post: &Post) -> io::Result<()> {
     let members = receive_start(post).await?;
+    randomness::require(members.platform.kind()).map_err(io::Error::other)?;
     let supervising = join_all(members.seats.iter().map(|seat| members.supervise(seat)));
     let announcing = async {
         for seat in &members.seats {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use channel::{Attester, CallError, Client, LocalStream};
 use futures_util::future::BoxFuture;
-use manifest::Role;
+use manifest::{Role, TimeTrust};
 use notation::printable;
 use parking_lot::Mutex;
 use rustix::process::Signal;
@@ -35,6 +35,7 @@ pub struct MemberError(String);
 
 struct Shared {
     role: Role,
+    time: Option<TimeTrust>,
     post: Post,
     init: Client,
     runtime: runtime::Handle,
@@ -77,7 +78,7 @@ fn join(role: Role) -> io::Result<Member> {
     let runtime = runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
     let member = runtime.block_on(async {
         let post = Post::new(socket, Sender::Parent)?;
-        let ((ToMember::Start(profile), calls), (ToMember::Setup(setup), listeners)) =
+        let ((ToMember::Start(profile, time), calls), (ToMember::Setup(setup), listeners)) =
             (post.receive().await?, post.receive().await?)
         else {
             return Err(io::Error::other("init sent a letter out of turn"));
@@ -90,6 +91,7 @@ fn join(role: Role) -> io::Result<Member> {
         let (callers, waiting_callers) = mpsc::channel(MOST_WAITING_CALLERS);
         Ok(Member(Arc::new(Shared {
             role,
+            time,
             post,
             init: Client::new(stream(calls)?, CALL_LIMIT),
             runtime: runtime.handle().clone(),
@@ -109,6 +111,11 @@ fn join(role: Role) -> io::Result<Member> {
 impl Member {
     pub fn role(&self) -> Role {
         self.0.role
+    }
+
+    /// From the manifest, and so measured. Where those servers are is in the [`Setup`].
+    pub fn time(&self) -> Option<&TimeTrust> {
+        self.0.time.as_ref()
     }
 
     /// The latest. Keeping it keeps its listeners open.
@@ -187,7 +194,7 @@ impl Shared {
             self.connecting.lock().remove(&number).map(|waiting| waiting.send(link));
         };
         match letter {
-            ToMember::Start(_) => {}
+            ToMember::Start(..) => {}
             ToMember::Setup(setup) => match setup.unpack(sockets) {
                 Ok(setup) => _ = self.setup.send_replace(setup),
                 Err(error) => log(format_args!("the {} keeps its settings: {error}", self.role)),

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use channel::Call;
-use manifest::{Manifest, Role, Sandbox};
+use manifest::{Manifest, Role, Sandbox, TimeTrust};
 use notation::Size;
 use secret::{Digest, Key};
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,7 @@ pub(crate) enum ToParent {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToMember {
     /// The first letter. It carries the socket for calls to init, and a `Setup` follows it.
-    Start(Sandbox),
+    Start(Sandbox, Option<TimeTrust>),
     Setup(Packed),
     /// Carries the socket that the `Connect` with this number asked for.
     Connected(u64),

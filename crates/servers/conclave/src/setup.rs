@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use secret::PublicKey;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default)]
@@ -18,6 +19,8 @@ pub struct Setup {
     pub listeners: Vec<(String, Arc<TcpListener>)>,
     /// All that the member may write; made if missing. A change applies from its next start.
     pub folders: Vec<PathBuf>,
+    /// Where to ask the time servers that the manifest names: a key, and a host with its port.
+    pub time_servers: Vec<(PublicKey, String)>,
 }
 
 /// A [`Setup`] without its sockets, which travel beside it.
@@ -27,6 +30,7 @@ pub(crate) struct Packed {
     settings: Vec<u8>,
     listeners: Vec<String>,
     folders: Vec<OsString>,
+    time_servers: Vec<(PublicKey, String)>,
 }
 
 impl Setup {
@@ -40,7 +44,8 @@ impl Setup {
         let (listeners, sockets) =
             self.listeners.iter().map(|(name, socket)| (name.clone(), socket.as_fd())).unzip();
         let folders = self.folders.iter().map(OsString::from).collect();
-        (Packed { settings: self.settings.clone(), listeners, folders }, sockets)
+        let (settings, time_servers) = (self.settings.clone(), self.time_servers.clone());
+        (Packed { settings, listeners, folders, time_servers }, sockets)
     }
 
     /// A member that is stopping must refuse connections, not leave them in a queue.
@@ -59,6 +64,7 @@ impl Packed {
             settings: self.settings,
             listeners: self.listeners.into_iter().zip(sockets).collect(),
             folders: self.folders.into_iter().map(PathBuf::from).collect(),
+            time_servers: self.time_servers,
         }))
     }
 }

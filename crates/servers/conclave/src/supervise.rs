@@ -103,7 +103,7 @@ impl Members {
         let answering = serve(calls, CALL_LIMIT, |request| self.answer(role, request));
         let talking = async {
             // A failed write means that the member is gone. Its last words may still be unread.
-            _ = tokio::join!(seat.inform(&post, their_calls), answering);
+            _ = tokio::join!(seat.inform(&post, their_calls, &self.manifest), answering);
             pending().await
         };
         let reason = tokio::select! {
@@ -201,8 +201,9 @@ impl Seat {
     }
 
     /// Sends the member all that it did not ask for.
-    async fn inform(&self, post: &Post, calls: UnixStream) -> io::Result<()> {
-        post.send(&ToMember::Start(self.entry.sandbox), &[calls.as_fd()]).await?;
+    async fn inform(&self, post: &Post, calls: UnixStream, manifest: &Manifest) -> io::Result<()> {
+        let start = ToMember::Start(self.entry.sandbox, manifest.time().cloned());
+        post.send(&start, &[calls.as_fd()]).await?;
         drop(calls);
         let (mut setups, mut orders) = (self.setup.subscribe(), self.order.subscribe());
         let mut callers = self.waiting_callers.lock().await;

@@ -6,6 +6,7 @@
 mod accept;
 mod connection;
 mod demo;
+mod evidence;
 mod head;
 mod log;
 mod origins;
@@ -47,6 +48,8 @@ pub struct Setup {
     pub clock: Clock,
     /// Whether the platform is `sim`, which the demo page then says.
     pub simulated: bool,
+    /// For the evidence that visitors may ask for.
+    pub attester: Arc<dyn channel::Attester>,
     /// Makes a client with a link of its own. Each worker calls it once, on its own runtime, and
     /// [`serve`] calls it once more to follow the sites.
     pub keyserver: Box<dyn Fn() -> Keyserver + Send + Sync>,
@@ -62,6 +65,7 @@ pub struct Listeners {
 struct Edge {
     clock: Clock,
     simulated: bool,
+    witness: evidence::Witness,
     link: Box<dyn Fn() -> Keyserver + Send + Sync>,
     store: Store,
     settings: watch::Sender<Arc<Settings>>,
@@ -78,11 +82,12 @@ type Workers = FuturesUnordered<oneshot::Receiver<io::Result<()>>>;
 /// Calls `ready` once the first sites are being served. After `stop` it takes no more connections,
 /// and returns when the requests in progress are answered or `timeouts.drain` has passed.
 pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io::Result<()> {
-    let Setup { mut settings, listeners, clock, simulated, keyserver } = setup;
+    let Setup { mut settings, listeners, clock, simulated, attester, keyserver } = setup;
     let first = settings.borrow_and_update().clone();
     let edge = Arc::new(Edge {
         clock,
         simulated,
+        witness: evidence::Witness::new(attester),
         link: keyserver,
         store: Store::new(store::Config { memory: first.cache.memory.0, disk: None }),
         settings: watch::Sender::new(Arc::new(first)),

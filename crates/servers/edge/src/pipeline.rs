@@ -23,7 +23,7 @@ use crate::sites::Sites;
 use crate::tenant::Tenant;
 use crate::upload::Upload;
 use crate::worker::Worker;
-use crate::{demo, head, origins};
+use crate::{demo, evidence, head, origins};
 
 type Outcome = Result<Response<Content>, Refusal>;
 type Answer = Either<Ready<Response<Outgoing>>, LocalBoxFuture<'static, Response<Outgoing>>>;
@@ -57,6 +57,11 @@ fn begin(connection: &Connection, mut request: Request<Incoming>) -> Result<Prog
     // 3. The site's lease still runs.
     let now = worker.edge.clock.spend().ok().filter(|&now| tenant.is_leased(now));
     let now = now.ok_or(Refusal::Unleased)?;
+
+    // If the operator allows it, a visitor may ask where this connection ends.
+    if evidence::is_asked(&request, worker) {
+        return Ok(Progress::Waiting(evidence::answer(connection, tenant, &request, now)));
+    }
 
     // 4. The cache may have the answer in memory.
     let options = Options::default();

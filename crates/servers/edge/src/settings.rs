@@ -19,6 +19,8 @@ pub struct Settings {
     /// One a core, if not given.
     #[serde(deserialize_with = "worker_count", skip_serializing_if = "Option::is_none")]
     pub workers: Option<NonZeroUsize>,
+    /// Whether visitors may ask for evidence, which names the hardware.
+    pub evidence: bool,
     pub cache: CacheSizes,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -40,6 +42,8 @@ pub struct Limits {
     /// A request's line and header fields together.
     #[serde(deserialize_with = "head_size")]
     pub head: Size,
+    /// Visitors' requests for evidence, in a second.
+    pub evidence: NonZeroU32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +89,7 @@ impl Default for Settings {
         Self {
             listen: List(vec![Address((Ipv4Addr::LOCALHOST, 8443).into())]),
             workers: None,
+            evidence: false,
             cache: CacheSizes::default(),
             limits: Limits::default(),
             timeouts: Timeouts::default(),
@@ -101,7 +106,12 @@ impl Default for CacheSizes {
 impl Default for Limits {
     fn default() -> Self {
         let count = |count| NonZeroU32::new(count).expect("a default is not zero");
-        Self { connections: count(50_000), streams: count(128), head: Size::kib(64) }
+        Self {
+            connections: count(50_000),
+            streams: count(128),
+            head: Size::kib(64),
+            evidence: count(10),
+        }
     }
 }
 

@@ -75,7 +75,7 @@ impl Home {
         self.write(CONTACT, contact)
     }
 
-    fn key(&self, entry: Entry) -> Result<Key, HomeError> {
+    pub(crate) fn key(&self, entry: Entry) -> Result<Key, HomeError> {
         if let Some(KeyFile { key }) = self.read(entry)? {
             return Ok(key);
         }

@@ -8,9 +8,12 @@ mod home;
 mod keys;
 mod local_ca;
 mod session;
+mod time;
+mod verify;
 
 pub use delegate::{PurgeKey, PurgeKeyError};
 pub use home::{Contact, Home, HomeError};
 pub use keys::OwnerKeys;
 pub use local_ca::{LocalCa, LocalCaError};
 pub use session::{Link, Session, SessionError};
+pub use verify::{Target, Verified, VerifyError, verify};

@@ -34,6 +34,8 @@ pub enum HandshakeError {
     RefusedByPeer(String),
     #[error("cannot get evidence: {0}")]
     Attester(String),
+    #[error("cannot judge the peer's evidence: {0}")]
+    Time(#[from] clock::StaleTime),
     #[error("the handshake failed: {0}")]
     Io(#[from] io::Error),
     #[error(transparent)]
@@ -102,7 +104,7 @@ async fn prove_second(
     Message::Challenge(ours).send(stream).await?;
     let theirs = Message::receive(stream).await?.challenge()?;
     let proof = Message::receive(stream).await?.proof()?;
-    let peer = match stream.session().verify(&proof, &ours, Role::Provisioner, clock.now())? {
+    let peer = match stream.session().verify(&proof, &ours, Role::Provisioner, clock.spend()?)? {
         Peer::Attested(peer) => peer,
         Peer::Owner(_) => return Err(wrong_role("owner", Role::Provisioner).into()),
     };
@@ -128,7 +130,7 @@ async fn prove_first(
     let messages = [Message::Challenge(ours), Message::Proof(proof.into())];
     write(stream, &messages.map(Message::encode).concat()).await?;
     let proof = Message::receive(stream).await?.proof()?;
-    let peer = stream.session().verify(&proof, &ours, Role::Keyserver, clock.now())?;
+    let peer = stream.session().verify(&proof, &ours, Role::Keyserver, clock.spend()?)?;
     Message::Accepted.send(stream).await?;
     Ok(peer)
 }

@@ -77,7 +77,7 @@ pub(crate) fn setup(settings: &str) -> (Setup, SocketAddr) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let listeners = vec![("test".into(), listener.into())];
-    (Setup { settings: settings.into(), listeners, folders: Vec::new() }, address)
+    (Setup { settings: settings.into(), listeners, ..Setup::default() }, address)
 }
 
 pub(crate) fn signal(pid: i32, signal: Signal) {

@@ -71,6 +71,10 @@ impl Wire {
         self.session = Some(session);
     }
 
+    pub(crate) fn session(&self) -> Option<&ServerConnection> {
+        self.session.as_deref()
+    }
+
     pub(crate) fn speaks_http2(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.alpn_protocol() == Some(b"h2"))
     }

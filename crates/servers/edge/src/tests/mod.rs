@@ -1,6 +1,7 @@
 //! A whole edge on loopback, between real clients, a real origin and a stand-in keyserver.
 
 mod client;
+mod evidence;
 mod http1;
 mod http2;
 mod keyserver;
@@ -73,6 +74,7 @@ impl Rig {
             listeners: Listeners { listen: vec![listener] },
             clock: clock.clone(),
             simulated: true,
+            attester: evidence::attester(),
             keyserver: Box::new(move || linked.client()),
         };
         let ((stop, stopped), (say_ready, ready)) =
