@@ -8,17 +8,15 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use http::HeaderValue;
 use http::uri::{Authority, PathAndQuery};
+use http::{HeaderValue, Version};
 use parking_lot::Mutex;
-use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
-use tokio_rustls::TlsConnector;
 
-use crate::tls::{self, Trust};
+use crate::tls::{Connector, Trust};
 use crate::{Error, Origin, Scheme, SetupError};
 
 /// The head start that each address has over the next (RFC 8305, section 5).
@@ -40,8 +38,11 @@ pub(crate) struct Endpoint {
     pub(crate) host_header: Option<HeaderValue>,
     /// The `Host` of a request that has none.
     pub(crate) authority: HeaderValue,
+    pub(crate) scheme: Scheme,
+    pub(crate) http2: bool,
     address: Address,
-    tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
+    tls_for_http1: Option<Connector>,
+    tls_for_http2: Option<Connector>,
 }
 
 enum Address {
@@ -69,22 +70,23 @@ impl Endpoint {
         {
             return Err(SetupError::BasePath);
         }
+        let is_tls = origin.scheme == Scheme::Https;
         Ok(Self {
             base_path,
+            scheme: origin.scheme,
+            http2: origin.http2,
             host_header: origin.host_header.as_deref().map(host_value).transpose()?,
             authority: host_value(&authority)?,
             address: match &origin.address {
                 Some((host, port)) => Address::new(unbracket(host), *port),
                 None => Address::new(host, origin.port),
             },
-            tls: match origin.scheme {
-                Scheme::Http => None,
-                Scheme::Https => Some((trust.client_config()?, name)),
-            },
+            tls_for_http1: is_tls.then(|| trust.connector(&name, b"http/1.1")),
+            tls_for_http2: (is_tls && origin.http2).then(|| trust.connector(&name, b"h2")),
         })
     }
 
-    pub(crate) async fn connect(&self) -> Result<Stream, Error> {
+    pub(crate) async fn connect(&self, version: Version) -> Result<Stream, Error> {
         let tcp = match &self.address {
             Address::Fixed(addresses) => race(addresses).await?,
             Address::Name { host, port, lookup } => {
@@ -92,9 +94,14 @@ impl Endpoint {
             }
         };
         tcp.set_nodelay(true).map_err(|error| Error::Unreachable(error.kind()))?;
-        let Some((config, name)) = &self.tls else { return Ok(Box::new(tcp)) };
-        let connected = TlsConnector::from(config.clone()).connect(name.clone(), tcp).await;
-        Ok(Box::new(connected.map_err(|error| tls::explain(&error))?))
+        let is_http2 = version == Version::HTTP_2;
+        let connector = if is_http2 { &self.tls_for_http2 } else { &self.tls_for_http1 };
+        let Some(connector) = connector else { return Ok(Box::new(tcp)) };
+        let stream = connector.connect(tcp).await?;
+        if is_http2 && stream.get_ref().1.alpn_protocol().is_none() {
+            return Err(Error::NoHttp2);
+        }
+        Ok(Box::new(stream))
     }
 }
 
@@ -120,7 +127,7 @@ fn unbracket(host: &str) -> &str {
     host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
 }
 
-fn host_value(text: &str) -> Result<HeaderValue, SetupError> {
+pub(crate) fn host_value(text: &str) -> Result<HeaderValue, SetupError> {
     let valid = !text.contains('@') && text.parse::<Authority>().is_ok();
     HeaderValue::from_str(text).ok().filter(|_| valid).ok_or(SetupError::HostHeader)
 }

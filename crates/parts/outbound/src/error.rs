@@ -5,6 +5,8 @@ use std::io;
 
 use http::StatusCode;
 
+use crate::balance::MAX_ORIGINS;
+
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +30,8 @@ pub enum Error {
     Certificate(&'static str),
     #[error("the TLS handshake with the origin failed")]
     Handshake,
+    #[error("the origin does not offer HTTP/2")]
+    NoHttp2,
     #[error("the origin closed the connection before its response was complete")]
     Closed,
     #[error("the origin's response is not valid HTTP, or its head is too large")]
@@ -48,14 +52,32 @@ impl Error {
             | Self::Unreachable(_)
             | Self::Certificate(_)
             | Self::Handshake
+            | Self::NoHttp2
             | Self::Closed
             | Self::Malformed => StatusCode::BAD_GATEWAY,
         }
     }
 }
 
+/// How one attempt failed.
+pub(crate) struct Failed {
+    pub(crate) error: Error,
+    /// Whether the origin cannot have acted on the request.
+    pub(crate) untouched: bool,
+}
+
+impl From<Error> for Failed {
+    fn from(error: Error) -> Self {
+        Self { error, untouched: false }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SetupError {
+    #[error("a site has from 1 to {MAX_ORIGINS} origins, counting each of their addresses")]
+    Count,
+    #[error("the health check's host or path is not valid")]
+    HealthCheck,
     #[error("the origin's host is neither a DNS name nor an IP address")]
     Host,
     #[error("the Host for the origin is not a host name with an optional port")]

@@ -1,44 +1,66 @@
 //! Turns the head of a visitor's request into the one that the origin gets.
 
-use http::header::{CONTENT_LENGTH, COOKIE, HOST, TRANSFER_ENCODING};
-use http::uri::PathAndQuery;
+use http::header::{CONTENT_LENGTH, COOKIE, HOST, TRAILER, TRANSFER_ENCODING, UPGRADE};
+use http::request::Parts;
+use http::uri::{self, PathAndQuery};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
 use http_body::Body;
 
-use crate::Error;
 use crate::connect::Endpoint;
 use crate::upload::Upload;
+use crate::{Error, Scheme};
 
-pub(crate) fn prepare(request: &mut Request<Upload>, endpoint: &Endpoint) -> Result<(), Error> {
-    // An authority in the target counts for more than Host (RFC 9112, section 3.2.2).
-    let authority = request
-        .uri()
-        .authority()
-        .and_then(|authority| HeaderValue::from_str(authority.as_str().rsplit('@').next()?).ok());
-    if let Some(host) = endpoint.host_header.clone().or(authority) {
-        request.headers_mut().insert(HOST, host);
-    } else if !request.headers().contains_key(HOST) {
-        request.headers_mut().insert(HOST, endpoint.authority.clone());
-    }
-    if request.uri().authority().is_some() || !endpoint.base_path.is_empty() {
-        *request.uri_mut() = target(request.uri(), &endpoint.base_path)?;
-    }
-    *request.version_mut() = Version::HTTP_11;
-    join_cookies(request.headers_mut());
-    frame(request);
-    Ok(())
+/// An upgrade takes over a whole connection, so it needs one of its own.
+pub(crate) fn version(head: &Parts, endpoint: &Endpoint) -> Version {
+    let multiplexed = endpoint.http2 && !head.headers.contains_key(UPGRADE);
+    if multiplexed { Version::HTTP_2 } else { Version::HTTP_11 }
 }
 
-/// A copy of a request that can be sent twice with no harm (RFC 9110, section 9.2.1).
-pub(crate) fn copy_if_safe(request: &Request<Upload>) -> Option<Request<Upload>> {
-    if !request.method().is_safe() || !request.body().is_end_stream() {
-        return None;
+/// The request for one attempt. `head` stays as it is, for another.
+pub(crate) fn request(
+    head: &Parts,
+    body: Upload,
+    endpoint: &Endpoint,
+) -> Result<Request<Upload>, Error> {
+    let mut request = Request::new(body);
+    *request.method_mut() = head.method.clone();
+    *request.version_mut() = version(head, endpoint);
+    *request.headers_mut() = head.headers.clone();
+    let is_ready = head.uri.authority().is_none() && endpoint.base_path.is_empty();
+    *request.uri_mut() =
+        if is_ready { head.uri.clone() } else { target(&head.uri, &endpoint.base_path)? };
+
+    // An authority in the target counts for more than Host (RFC 9112, section 3.2.2).
+    let authority =
+        || HeaderValue::from_str(head.uri.authority()?.as_str().rsplit('@').next()?).ok();
+    if let Some(host) = endpoint.host_header.clone().or_else(authority) {
+        request.headers_mut().insert(HOST, host);
+    } else if !head.headers.contains_key(HOST) {
+        request.headers_mut().insert(HOST, endpoint.authority.clone());
     }
-    let mut copy = Request::new(Upload::default());
-    *copy.method_mut() = request.method().clone();
-    *copy.uri_mut() = request.uri().clone();
-    *copy.headers_mut() = request.headers().clone();
-    Some(copy)
+    join_cookies(request.headers_mut());
+    frame(&mut request);
+
+    if request.version() == Version::HTTP_2 {
+        let mut uri = request.uri().clone().into_parts();
+        let host = request.headers_mut().remove(HOST);
+        uri.authority = host.and_then(|host| host.as_bytes().try_into().ok());
+        uri.scheme = Some(match endpoint.scheme {
+            Scheme::Http => uri::Scheme::HTTP,
+            Scheme::Https => uri::Scheme::HTTPS,
+        });
+        *request.uri_mut() = Uri::from_parts(uri).or(Err(Error::VisitorPath))?;
+        request.headers_mut().remove(TRANSFER_ENCODING);
+    }
+    Ok(request)
+}
+
+/// Whether a 101 response names a protocol that the request offered (RFC 9110, section 7.8).
+pub(crate) fn offered(request: &HeaderMap, response: &HeaderMap) -> bool {
+    let Some(chosen) = response.get(UPGRADE) else { return false };
+    let mut offers =
+        request.get_all(UPGRADE).iter().flat_map(|list| list.as_bytes().split(|&b| b == b','));
+    offers.any(|offer| offer.trim_ascii().eq_ignore_ascii_case(chosen.as_bytes()))
 }
 
 fn target(uri: &Uri, base: &str) -> Result<Uri, Error> {
@@ -83,10 +105,12 @@ fn frame(request: &mut Request<Upload>) {
     let known = request.body().size_hint().exact();
     // Some origins answer 411 to these without a length (RFC 9110, section 8.6).
     let expects_body = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
+    // HTTP/1.1 has room for trailers only after chunks.
+    let needs_chunks = request.headers().contains_key(TRAILER) && !request.body().is_end_stream();
     let headers = request.headers_mut();
     let was_chunked = headers.remove(TRANSFER_ENCODING).is_some();
     let stated = headers.remove(CONTENT_LENGTH).filter(|_| !was_chunked);
-    match known.or_else(|| stated?.to_str().ok()?.parse().ok()) {
+    match known.or_else(|| stated?.to_str().ok()?.parse().ok()).filter(|_| !needs_chunks) {
         Some(0) if !expects_body => None,
         Some(length) => headers.insert(CONTENT_LENGTH, length.into()),
         None => headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked")),

@@ -1,15 +1,20 @@
 //! The client that the edge uses to reach origins.
 //!
-//! Build one [`Upstream`] for each site from an [`Origin`], share it between workers, and call
+//! Build one [`Upstream`] for each site from its [`Origin`]s, share it between workers, and call
 //! [`Upstream::send`]. Each worker thread gets its own pool of connections on first use.
 //!
-//! `upstream.rs` shows the way of a request. `exchange.rs` runs one request on one connection.
+//! `upstream.rs` shows the way of a request. `http1.rs` and `http2.rs` each run one attempt,
+//! and `balance.rs` says which origin gets it.
 //! Nothing here reads the environment, the host's CA store or the host's clock for a date.
 
+mod balance;
+mod body;
 mod connect;
 mod error;
-mod exchange;
 mod head;
+mod health;
+mod http1;
+mod http2;
 mod origin;
 mod pool;
 mod relay;
@@ -20,7 +25,8 @@ mod upstream;
 #[cfg(test)]
 mod tests;
 
+pub use body::ResponseBody;
 pub use error::{BoxError, Error, SetupError};
-pub use exchange::ResponseBody;
-pub use origin::{Origin, Scheme, Settings, Timeouts};
+pub use origin::{HealthCheck, Origin, Scheme, Settings, Timeouts};
+pub use tls::{Handshake, Identity};
 pub use upstream::Upstream;

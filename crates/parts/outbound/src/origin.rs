@@ -1,8 +1,11 @@
 //! What the caller says about an origin.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use secret::Certificate;
+
+use crate::Identity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -22,12 +25,36 @@ pub struct Origin {
     pub address: Option<(String, u16)>,
     /// Replaces the visitor's `Host`.
     pub host_header: Option<String>,
+    /// Used only while every origin that is not a backup is failing.
+    pub backup: bool,
+    /// Speak HTTP/2, but for upgrades. Without TLS, the origin must expect it from the first byte.
+    pub http2: bool,
+    pub health: Option<HealthCheck>,
+}
+
+/// A GET that is sent again and again, and must get a 2xx or 3xx status.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    /// What a visitor would ask for: `host_header` and `base_path` apply to it.
+    pub host: String,
+    pub path: String,
+    pub interval: Duration,
+    pub timeout: Duration,
 }
 
 impl Origin {
     pub fn new(scheme: Scheme, host: impl Into<String>, port: u16) -> Self {
-        let host = host.into();
-        Self { scheme, host, port, base_path: String::new(), address: None, host_header: None }
+        Self {
+            scheme,
+            host: host.into(),
+            port,
+            base_path: String::new(),
+            address: None,
+            host_header: None,
+            backup: false,
+            http2: false,
+            health: None,
+        }
     }
 }
 
@@ -37,6 +64,8 @@ pub struct Settings {
     /// The CAs that may vouch for an origin, or the origin's own certificate. If there are none,
     /// the roots that are built into the binary.
     pub ca: Vec<Certificate>,
+    /// The client certificate, for origins that ask for one.
+    pub identity: Option<Arc<dyn Identity>>,
     /// Requests in flight from each worker. One more waits for [`Timeouts::connect`].
     pub max_active: usize,
     /// Idle connections that each worker keeps.
@@ -47,7 +76,13 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { ca: Vec::new(), max_active: 2048, max_idle: 256, keep_idle: Duration::from_secs(30) }
+        Self {
+            ca: Vec::new(),
+            identity: None,
+            max_active: 2048,
+            max_idle: 256,
+            keep_idle: Duration::from_secs(30),
+        }
     }
 }
 

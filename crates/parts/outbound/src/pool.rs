@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{self, Semaphore};
 use tokio::time::{sleep, timeout};
 
-use crate::exchange::Connection;
+use crate::http1::Connection;
+use crate::http2::Link;
 use crate::{Error, Settings};
 
 /// Workers beyond this many share pools with others.
@@ -26,6 +27,7 @@ pub(crate) struct Pools {
 
 #[derive(Clone, Copy)]
 struct Limits {
+    origins: usize,
     max_active: usize,
     max_idle: usize,
     keep_idle: Duration,
@@ -34,23 +36,39 @@ struct Limits {
 pub(crate) struct Pool {
     limits: Limits,
     places: Semaphore,
+    /// Counts requests, so that origins take turns.
+    turn: AtomicUsize,
+    /// For each origin, held while an HTTP/2 connection is opened, so that a burst opens one.
+    opening: Box<[sync::Mutex<()>]>,
     /// Only one worker takes this lock. It is there so that futures are `Send`.
     idle: Mutex<Idle>,
 }
 
 #[derive(Default)]
 struct Idle {
-    /// Oldest first, each with the number of sweeps that it has seen.
-    connections: VecDeque<(Box<Connection>, u32)>,
+    /// Oldest first.
+    connections: VecDeque<Kept<Box<Connection>>>,
+    /// These stay here while they are in use.
+    links: Vec<Kept<Arc<Link>>>,
     is_swept: bool,
+}
+
+struct Kept<T> {
+    origin: usize,
+    /// How many it has seen since its last use.
+    sweeps: u32,
+    open: T,
 }
 
 /// The right to have one request in flight.
 pub(crate) struct Place(Arc<Pool>);
 
 impl Pools {
-    pub(crate) fn new(&Settings { max_active, max_idle, keep_idle, .. }: &Settings) -> Self {
-        Self { limits: Limits { max_active, max_idle, keep_idle }, slots: OnceLock::new() }
+    pub(crate) fn new(
+        &Settings { max_active, max_idle, keep_idle, .. }: &Settings,
+        origins: usize,
+    ) -> Self {
+        Self { limits: Limits { origins, max_active, max_idle, keep_idle }, slots: OnceLock::new() }
     }
 
     pub(crate) fn local(&self) -> &Arc<Pool> {
@@ -61,7 +79,13 @@ impl Pools {
         let slots = self.slots.get_or_init(|| (0..SLOTS).map(|_| OnceLock::new()).collect());
         slots[SLOT.with(|slot| *slot)].get_or_init(|| {
             let places = Semaphore::new(self.limits.max_active.min(Semaphore::MAX_PERMITS));
-            Arc::new(Pool { limits: self.limits, places, idle: Mutex::default() })
+            Arc::new(Pool {
+                limits: self.limits,
+                places,
+                turn: AtomicUsize::new(0),
+                opening: (0..self.limits.origins).map(|_| sync::Mutex::new(())).collect(),
+                idle: Mutex::default(),
+            })
         })
     }
 }
@@ -85,11 +109,15 @@ impl Pool {
             sleep(period).await;
             let Some(pool) = pool.upgrade() else { return };
             let mut idle = pool.idle.lock();
-            idle.connections.retain_mut(|(connection, sweeps)| {
-                *sweeps += 1;
-                *sweeps < SWEEPS && connection.is_idle()
+            idle.connections.retain_mut(|kept| {
+                kept.sweeps += 1;
+                kept.sweeps < SWEEPS && kept.open.is_idle()
             });
-            if idle.connections.is_empty() {
+            idle.links.retain_mut(|kept| {
+                kept.sweeps = if Link::is_in_use(&kept.open) { 0 } else { kept.sweeps + 1 };
+                kept.sweeps < SWEEPS && kept.open.is_open()
+            });
+            if idle.connections.is_empty() && idle.links.is_empty() {
                 *idle = Idle::default();
                 return;
             }
@@ -98,29 +126,70 @@ impl Pool {
 }
 
 impl Place {
+    pub(crate) fn next_turn(&self) -> usize {
+        self.0.turn.fetch_add(1, Ordering::Relaxed)
+    }
+
     /// The connection that was used last, which the origin is least likely to be closing.
-    pub(crate) fn take_idle(&self) -> Option<Box<Connection>> {
-        let mut idle = self.0.idle.lock();
+    pub(crate) fn take_idle(&self, origin: usize) -> Option<Box<Connection>> {
+        let connections = &mut self.0.idle.lock().connections;
         loop {
-            let (mut connection, _) = idle.connections.pop_back()?;
+            let last = connections.iter().rposition(|kept| kept.origin == origin)?;
+            let mut connection = connections.remove(last)?.open;
             if connection.is_idle() {
                 return Some(connection);
             }
         }
     }
 
-    pub(crate) fn keep(self, connection: Box<Connection>) {
-        let Pool { limits, idle, .. } = &*self.0;
-        let mut idle = idle.lock();
-        if !idle.is_swept {
-            let Ok(runtime) = Handle::try_current() else { return };
-            runtime.spawn(Pool::sweep(Arc::downgrade(&self.0), limits.keep_idle / SWEEPS));
-            idle.is_swept = true;
-        }
-        idle.connections.push_back((connection, 0));
-        if idle.connections.len() > limits.max_idle {
+    pub(crate) fn keep(self, origin: usize, connection: Box<Connection>) {
+        let Some(mut idle) = self.swept() else { return };
+        idle.connections.push_back(Kept { origin, sweeps: 0, open: connection });
+        if idle.connections.len() > self.0.limits.max_idle {
             idle.connections.pop_front();
         }
+    }
+
+    /// An HTTP/2 connection with room for one more request.
+    pub(crate) fn share_link(&self, origin: usize) -> Option<Arc<Link>> {
+        let links = &mut self.0.idle.lock().links;
+        let kept =
+            links.iter_mut().find(|kept| kept.origin == origin && Link::has_room(&kept.open))?;
+        kept.sweeps = 0;
+        Some(kept.open.clone())
+    }
+
+    /// Opens an HTTP/2 connection, unless another request has done so in the meantime.
+    pub(crate) async fn add_link(
+        &self,
+        origin: usize,
+        open: impl Future<Output = Result<Arc<Link>, Error>>,
+    ) -> Result<Arc<Link>, Error> {
+        let _opening = self.0.opening[origin].lock().await;
+        if let Some(link) = self.share_link(origin) {
+            return Ok(link);
+        }
+        let link = open.await?;
+        if let Some(mut idle) = self.swept() {
+            idle.links.push(Kept { origin, sweeps: 0, open: link.clone() });
+        }
+        Ok(link)
+    }
+
+    /// Lets the requests on `link` finish, and gives it no more.
+    pub(crate) fn retire(&self, link: &Arc<Link>) {
+        self.0.idle.lock().links.retain(|kept| !Arc::ptr_eq(&kept.open, link));
+    }
+
+    /// The idle connections, with a task that will close them. Without a runtime there is none.
+    fn swept(&self) -> Option<MutexGuard<'_, Idle>> {
+        let mut idle = self.0.idle.lock();
+        if !idle.is_swept {
+            let sweep = Pool::sweep(Arc::downgrade(&self.0), self.0.limits.keep_idle / SWEEPS);
+            Handle::try_current().ok()?.spawn(sweep);
+            idle.is_swept = true;
+        }
+        Some(idle)
     }
 }
 

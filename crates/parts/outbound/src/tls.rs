@@ -1,19 +1,25 @@
-//! Which origins' certificates are accepted.
+//! Which origins' certificates are accepted, and how the edge shows its own.
 
 use std::sync::{Arc, LazyLock};
+use std::{fmt, io};
 
 use clock::Clock;
+use futures_util::future::BoxFuture;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 use secret::Certificate;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
-use crate::{Error, SetupError};
+use crate::{Error, Settings, SetupError};
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
@@ -21,35 +27,86 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> =
 static BUILT_IN_ROOTS: LazyLock<Arc<RootCertStore>> =
     LazyLock::new(|| Arc::new(RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() }));
 
+/// A client certificate whose key may be in another process.
+pub trait Identity: fmt::Debug + Send + Sync {
+    fn certificate(&self) -> Arc<CertifiedKey>;
+
+    /// Runs `handshake` to its end. rustls signs in the middle of one of its polls, so a key that
+    /// has to wait for its signature must have them made where they can be suspended.
+    fn run(&self, handshake: Handshake) -> Handshake;
+}
+
+pub type Handshake = BoxFuture<'static, io::Result<TlsStream<TcpStream>>>;
+
+/// Starts TLS to one origin, for one version of HTTP.
+pub(crate) struct Connector {
+    config: Arc<ClientConfig>,
+    name: ServerName<'static>,
+    identity: Option<Arc<dyn Identity>>,
+}
+
+impl Connector {
+    pub(crate) async fn connect(&self, tcp: TcpStream) -> Result<TlsStream<TcpStream>, Error> {
+        let handshake = TlsConnector::from(self.config.clone()).connect(self.name.clone(), tcp);
+        let done = match &self.identity {
+            Some(identity) => identity.run(Box::pin(handshake)).await,
+            None => handshake.await,
+        };
+        done.map_err(|error| explain(&error))
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Trust {
+    identity: Option<Arc<dyn Identity>>,
     roots: Arc<RootCertStore>,
     named: Vec<Certificate>,
     clock: Clock,
 }
 
 impl Trust {
-    pub(crate) fn new(ca: &[Certificate], clock: &Clock) -> Result<Arc<Self>, SetupError> {
+    pub(crate) fn new(settings: &Settings, clock: &Clock) -> Result<Arc<Self>, SetupError> {
+        let Settings { ca, identity, .. } = settings;
         let mut own = RootCertStore::empty();
         for certificate in ca {
             own.add(certificate.der()).or(Err(SetupError::Ca))?;
         }
         let roots = if ca.is_empty() { BUILT_IN_ROOTS.clone() } else { Arc::new(own) };
-        Ok(Arc::new(Self { roots, named: ca.to_vec(), clock: clock.clone() }))
+        Ok(Arc::new(Self {
+            identity: identity.clone(),
+            roots,
+            named: ca.to_vec(),
+            clock: clock.clone(),
+        }))
     }
 
     /// Each origin of each site has its own, so no TLS session passes from one to another.
-    pub(crate) fn client_config(self: &Arc<Self>) -> Result<Arc<ClientConfig>, SetupError> {
+    pub(crate) fn connector(
+        self: &Arc<Self>,
+        name: &ServerName<'static>,
+        protocol: &[u8],
+    ) -> Connector {
+        // In TLS 1.2 a client signs the whole transcript, most of which the peer chooses. A
+        // keyserver signs only the fixed form of TLS 1.3.
+        let versions = match self.identity {
+            Some(_) => &[&rustls::version::TLS13],
+            None => rustls::DEFAULT_VERSIONS,
+        };
         let clock = Arc::new(self.clock.clone());
-        let mut config = ClientConfig::builder_with_details(PROVIDER.clone(), clock)
-            .with_safe_default_protocol_versions()
-            .or(Err(SetupError::Ca))?
+        let builder = ClientConfig::builder_with_details(PROVIDER.clone(), clock)
+            .with_protocol_versions(versions)
+            .expect("the provider has suites for TLS 1.2 and 1.3")
             .dangerous()
-            .with_custom_certificate_verifier(self.clone())
-            .with_no_client_auth();
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+            .with_custom_certificate_verifier(self.clone());
+        let mut config = match &self.identity {
+            Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
+                identity.certificate(),
+            ))),
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![protocol.to_vec()];
         config.resumption = Resumption::in_memory_sessions(16);
-        Ok(Arc::new(config))
+        Connector { config: Arc::new(config), name: name.clone(), identity: self.identity.clone() }
     }
 }
 
@@ -109,7 +166,7 @@ impl ServerCertVerifier for Trust {
 }
 
 /// rustls's own words would name the origin.
-pub(crate) fn explain(error: &std::io::Error) -> Error {
+fn explain(error: &io::Error) -> Error {
     use CertificateError as C;
     let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
     let Some(rustls::Error::InvalidCertificate(cause)) = cause else { return Error::Handshake };

@@ -1,74 +1,252 @@
-//! The way of a request: a place in the pool, a connection, the exchange, and perhaps a retry.
+//! The way of a request: a place in the pool, an origin, a connection, and perhaps another try.
 
-use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+use std::{fmt, mem};
 
 use bytes::Bytes;
 use clock::Clock;
-use http::{Request, Response};
+use http::request::Parts;
+use http::{Request, Response, StatusCode, Version};
 use http_body::Body;
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
 
+use crate::balance::{Balance, MAX_ORIGINS, Outcome, Tried};
+use crate::body::Carrier;
 use crate::connect::Endpoint;
-use crate::exchange::{Connection, Failed};
-use crate::pool::{Pool, Pools};
-use crate::upload::Upload;
+use crate::error::Failed;
+use crate::health::Probe;
+use crate::http1::Connection;
+use crate::http2::Link;
+use crate::pool::{Place, Pool, Pools};
+use crate::upload::{Source, Watch};
 use crate::{BoxError, Error, Origin, ResponseBody, Settings, SetupError, Timeouts, head, tls};
 
-/// A site's way to its origin. Clones share their connections. One that is not in use holds no
+/// How many origins one request may go to.
+const MAX_TRIED: u32 = 3;
+/// How often it goes to one origin again, because a connection was closing as it was sent.
+const MAX_REPEATS: u32 = 2;
+
+/// A site's way to its origins. Clones share their connections. One that was never used holds no
 /// connection, buffer or task.
 #[derive(Clone)]
 pub struct Upstream(Arc<Shared>);
 
 struct Shared {
-    endpoint: Endpoint,
+    endpoints: Box<[Arc<Endpoint>]>,
+    balance: Arc<Balance>,
     pools: Pools,
+    /// The first request starts them.
+    probes: Mutex<Vec<Probe>>,
+    first_request: Once,
+    created: Instant,
+}
+
+/// One request, over all its attempts.
+struct Errand {
+    head: Parts,
+    body: Source,
+    place: Place,
+    timeouts: Timeouts,
+}
+
+struct Answer {
+    response: Response<Incoming>,
+    carrier: Carrier,
+    watch: Watch,
 }
 
 impl Upstream {
     /// Does no I/O and needs no runtime.
-    pub fn new(origin: &Origin, settings: &Settings, clock: &Clock) -> Result<Self, SetupError> {
-        let trust = tls::Trust::new(&settings.ca, clock)?;
-        let endpoint = Endpoint::new(origin, &trust)?;
-        Ok(Self(Arc::new(Shared { endpoint, pools: Pools::new(settings) })))
+    pub fn new(origins: &[Origin], settings: &Settings, clock: &Clock) -> Result<Self, SetupError> {
+        if !(1..=MAX_ORIGINS).contains(&origins.len()) {
+            return Err(SetupError::Count);
+        }
+        let trust = tls::Trust::new(settings, clock)?;
+        let (mut endpoints, mut probes) = (Vec::new(), Vec::new());
+        for (index, origin) in origins.iter().enumerate() {
+            let endpoint = Arc::new(Endpoint::new(origin, &trust)?);
+            // A site's only origin gets every request, well or not.
+            if let Some(check) = origin.health.as_ref().filter(|_| origins.len() > 1) {
+                probes.push(Probe::new(index, &endpoint, check)?);
+            }
+            endpoints.push(endpoint);
+        }
+        Ok(Self(Arc::new(Shared {
+            endpoints: endpoints.into(),
+            balance: Arc::new(Balance::new(origins.iter().map(|origin| origin.backup))),
+            pools: Pools::new(settings, origins.len()),
+            probes: Mutex::new(probes),
+            first_request: Once::new(),
+            created: Instant::now(),
+        })))
     }
 
     /// Sends a visitor's request, of any HTTP version, and returns once the response's head is in.
     ///
     /// This sets the target, `Host` and the body's framing, and joins `Cookie` fields. The caller
-    /// drops the other hop-by-hop fields, both ways, and adds the forwarding fields.
+    /// drops the other hop-by-hop fields, both ways, and adds the forwarding fields. If it leaves
+    /// `Connection` and `Upgrade`, the response may be a 101: see [`ResponseBody::into_tunnel`].
     ///
     /// The future and the response's body are `Send`. Dropping either ends the request. They do
     /// the connection's I/O themselves, so the rest of an upload moves only while one is polled.
-    pub async fn send<B>(
+    pub fn send<B>(
         &self,
         request: Request<B>,
         timeouts: Timeouts,
-    ) -> Result<Response<ResponseBody>, Error>
+    ) -> impl Future<Output = Result<Response<ResponseBody>, Error>> + Send + use<'_, B>
     where
         B: Body<Data = Bytes> + Send + 'static,
         B::Error: Into<BoxError>,
     {
-        let Shared { endpoint, pools } = &*self.0;
-        let mut request = request.map(Upload::new);
-        head::prepare(&mut request, endpoint)?;
-        let place = Pool::enter(pools.local(), timeouts.connect).await?;
+        let (head, body) = request.into_parts();
+        self.0.send(head, Source::new(body), timeouts)
+    }
+}
 
-        if let Some(mut connection) = place.take_idle() {
-            // The origin may be closing this connection right now (RFC 9112, section 9.3.1).
-            let spare = head::copy_if_safe(&request);
-            match connection.exchange(request, timeouts).await {
-                Ok(response) => return Ok(connection.stream(response, place, timeouts)),
-                Err(Failed { unsent: Some(unsent), .. }) => request = *unsent,
-                Err(Failed { error: Error::Closed, .. }) => request = spare.ok_or(Error::Closed)?,
-                Err(Failed { error, .. }) => return Err(error),
+impl Shared {
+    async fn send(
+        &self,
+        head: Parts,
+        body: Source,
+        timeouts: Timeouts,
+    ) -> Result<Response<ResponseBody>, Error> {
+        self.first_request.call_once(|| {
+            for probe in mem::take(&mut *self.probes.lock()) {
+                tokio::spawn(probe.run(Arc::downgrade(&self.balance)));
+            }
+        });
+        let place = Pool::enter(self.pools.local(), timeouts.connect).await?;
+        let errand = Errand { head, body, place, timeouts };
+        let (balance, now) = (&self.balance, || self.created.elapsed());
+        let (turn, mut tried) = (errand.place.next_turn(), Tried::default());
+        let choose = |tried| balance.well(turn, tried, now).or_else(|| balance.any(turn, tried));
+
+        let mut origin = choose(tried).ok_or(Error::Unresolved)?;
+        let Answer { response, carrier, watch } = loop {
+            tried.add(origin);
+            let may_go_on = |untouched| tried.count() < MAX_TRIED && errand.may_repeat(untouched);
+            match errand.ask(origin, &self.endpoints[origin]).await {
+                Ok(answer) if is_gateway_error(answer.response.status()) => {
+                    balance.record(origin, Outcome::Failed, now);
+                    // The origin's own error page is better than a gamble on one that is out.
+                    match may_go_on(false).then(|| balance.well(turn, tried, now)).flatten() {
+                        Some(next) => origin = next,
+                        None => break answer,
+                    }
+                }
+                Ok(answer) => {
+                    balance.record(origin, Outcome::Answered, now);
+                    break answer;
+                }
+                Err(Failed { error, .. }) if error.status().is_client_error() => return Err(error),
+                Err(Failed { error, untouched }) => {
+                    balance.record(
+                        origin,
+                        if untouched { Outcome::Unreachable } else { Outcome::Failed },
+                        now,
+                    );
+                    origin = may_go_on(untouched).then(|| choose(tried)).flatten().ok_or(error)?;
+                }
+            }
+        };
+        Ok(response
+            .map(|body| ResponseBody::new(body, carrier, errand.place, watch, timeouts.idle)))
+    }
+}
+
+impl Errand {
+    /// Only a safe request may reach origins twice (RFC 9110, section 9.2.1).
+    fn may_repeat(&self, untouched: bool) -> bool {
+        (untouched || self.head.method.is_safe()) && self.body.can_start()
+    }
+
+    async fn ask(&self, origin: usize, endpoint: &Endpoint) -> Result<Answer, Failed> {
+        let mut repeats = 0;
+        loop {
+            let (mut was_kept, is_first) = (false, repeats == 0);
+            match self.attempt(origin, endpoint, is_first, &mut was_kept).await {
+                // An origin may close a connection at any time (RFC 9112, section 9.3.1).
+                Err(Failed { error: Error::Closed, untouched })
+                    if (was_kept || untouched)
+                        && repeats < MAX_REPEATS
+                        && self.may_repeat(untouched) =>
+                {
+                    repeats += 1
+                }
+                outcome => return outcome,
             }
         }
-
-        // Boxed, because a TLS handshake would make every request's future several times larger.
-        let mut connection = Box::pin(Connection::open(endpoint, timeouts.connect)).await?;
-        let response = connection.exchange(request, timeouts).await.map_err(|f| f.error)?;
-        Ok(connection.stream(response, place, timeouts))
     }
+
+    async fn attempt(
+        &self,
+        origin: usize,
+        endpoint: &Endpoint,
+        is_first: bool,
+        was_kept: &mut bool,
+    ) -> Result<Answer, Failed> {
+        let Self { place, timeouts, .. } = self;
+        let body = self.body.start().ok_or(Error::Closed)?;
+        let mut watch = body.watch();
+        let request = head::request(&self.head, body, endpoint)?;
+
+        if request.version() == Version::HTTP_2 {
+            let kept = place.share_link(origin);
+            *was_kept = kept.is_some();
+            let link = match kept {
+                Some(link) => link,
+                None => self.open(|| place.add_link(origin, Link::open(endpoint))).await?,
+            };
+            let mut timer = Box::pin(sleep(Duration::MAX));
+            let response = link.exchange(request, &mut watch, timer.as_mut(), *timeouts).await;
+            // Nothing else would show that its packets are being dropped.
+            if response.as_ref().is_err_and(|failed| failed.error.status().is_server_error()) {
+                place.retire(&link);
+            }
+            return Ok(Answer {
+                response: response?,
+                carrier: Carrier::Http2 { _share: link, timer },
+                watch,
+            });
+        }
+
+        let kept = is_first.then(|| place.take_idle(origin)).flatten();
+        *was_kept = kept.is_some();
+        let mut connection = match kept {
+            Some(connection) => connection,
+            None => self.open(|| Connection::open(endpoint)).await?,
+        };
+        let response = connection.exchange(request, &mut watch, *timeouts).await?;
+        let carrier = match response.status() {
+            StatusCode::SWITCHING_PROTOCOLS
+                if head::offered(&self.head.headers, response.headers()) =>
+            {
+                Carrier::Switched(connection)
+            }
+            StatusCode::SWITCHING_PROTOCOLS => return Err(Error::Malformed.into()),
+            _ => Carrier::Http1 { origin, connection },
+        };
+        Ok(Answer { response, carrier, watch })
+    }
+
+    async fn open<T, F>(&self, open: impl FnOnce() -> F) -> Result<T, Failed>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        // Boxed, because a TLS handshake would make every request's future several times larger.
+        let opened = Box::pin(timeout(self.timeouts.connect, open())).await;
+        opened
+            .unwrap_or(Err(Error::ConnectTimeout))
+            .map_err(|error| Failed { error, untouched: true })
+    }
+}
+
+/// What a web server says when the application behind it is down.
+fn is_gateway_error(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 502..=504)
 }
 
 impl fmt::Debug for Upstream {

@@ -2,6 +2,8 @@ use clock::Time;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair};
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
+use rustls::server::{WantsServerCert, WebPkiClientVerifier};
+use rustls::sign::CertifiedKey;
 use secret::Certificate;
 use tokio_rustls::TlsAcceptor;
 
@@ -41,8 +43,14 @@ pub(super) fn server_builder() -> rustls::ConfigBuilder<ServerConfig, rustls::Wa
 }
 
 async fn tls_origin(identity: &Identity) -> Origin {
-    let config = server_builder()
-        .with_no_client_auth()
+    tls_origin_from(server_builder().with_no_client_auth(), identity).await
+}
+
+async fn tls_origin_from(
+    builder: rustls::ConfigBuilder<ServerConfig, WantsServerCert>,
+    identity: &Identity,
+) -> Origin {
+    let config = builder
         .with_single_cert(vec![identity.certificate.der().into_owned()], identity.private_key());
     let acceptor = TlsAcceptor::from(Arc::new(config.unwrap()));
     let (plain, _) = origin(move |stream, _| {
@@ -62,7 +70,12 @@ async fn tls_origin(identity: &Identity) -> Origin {
 async fn outcome(origin: &Origin, ca: &[&Identity], date: &str) -> String {
     let ca = ca.iter().map(|ca| ca.certificate.clone()).collect();
     let (clock, _) = Clock::manual(date.parse::<Time>().unwrap());
-    let upstream = Upstream::new(origin, &Settings { ca, ..Settings::default() }, &clock).unwrap();
+    let upstream = Upstream::new(
+        std::slice::from_ref(origin),
+        &Settings { ca, ..Settings::default() },
+        &clock,
+    )
+    .unwrap();
     fetch(&upstream, "GET").await.unwrap_or_else(|error| error.to_string())
 }
 
@@ -93,4 +106,43 @@ async fn a_certificate_needs_the_origins_name_and_a_date_that_our_clock_accepts(
         origin.host = "other.example".into();
         assert!(outcome(&origin, &[&ca], "2030-01-01").await.ends_with("for another name"));
     }
+}
+
+#[tokio::test]
+async fn an_origin_that_does_not_offer_http2_is_named_as_such() {
+    let own = identity(None);
+    let origin = Origin { http2: true, ..tls_origin(&own).await };
+    assert!(outcome(&origin, &[&own], "2030-01-01").await.ends_with("does not offer HTTP/2"));
+}
+
+#[derive(Debug)]
+struct LocalKey(Arc<CertifiedKey>);
+
+impl crate::Identity for LocalKey {
+    fn certificate(&self) -> Arc<CertifiedKey> {
+        self.0.clone()
+    }
+
+    fn run(&self, handshake: Handshake) -> Handshake {
+        handshake
+    }
+}
+
+#[tokio::test]
+async fn an_origin_can_admit_only_edges_with_a_client_certificate() {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let ca = identity(None);
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(ca.certificate.der()).unwrap();
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+    let builder = server_builder().with_client_cert_verifier(verifier.build().unwrap());
+    let origin = tls_origin_from(builder, &identity(Some(&ca))).await;
+
+    let mut settings = Settings { ca: vec![ca.certificate.clone()], ..Settings::default() };
+    assert_eq!(fetch(&upstream_with(&origin, &settings), "GET").await.unwrap_err().status(), 502);
+    let edge = identity(Some(&ca));
+    let chain = vec![edge.certificate.der().into_owned()];
+    let key = CertifiedKey::from_der(chain, edge.private_key(), &provider).unwrap();
+    settings.identity = Some(Arc::new(LocalKey(Arc::new(key))));
+    assert_eq!(fetch(&upstream_with(&origin, &settings), "GET").await.unwrap(), "ok");
 }

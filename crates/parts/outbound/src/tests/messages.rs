@@ -143,3 +143,39 @@ async fn both_bodies_stream_at_once_and_an_unread_response_holds_the_upload_back
     }
     assert_eq!(received, TOTAL);
 }
+
+#[tokio::test]
+async fn trailers_cross_http1_both_ways() {
+    let (origin, _) = origin(|mut stream, _| async move {
+        read_until(&mut stream, "0\r\nsum: 7\r\n\r\n").await.unwrap();
+        let response = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nsum: 8\r\n\r\n";
+        stream.write_all(response.as_bytes()).await.unwrap();
+    })
+    .await;
+    let trailers = http::HeaderMap::from_iter([("sum".parse().unwrap(), 7.into())]);
+    let body = Full::<Bytes>::from("abc").with_trailers(async { Some(Ok(trailers)) });
+    let request = Request::post("/").header("trailer", "sum").body(body).unwrap();
+    let response = upstream(&origin).send(request, Timeouts::default()).await.unwrap();
+    assert_eq!(response.into_body().collect().await.unwrap().trailers().unwrap()["sum"], "8");
+}
+
+#[tokio::test]
+async fn an_upgrade_gives_the_connection_with_the_bytes_that_came_early() {
+    let (origin, _) = origin(|mut stream, _| async move {
+        read_head(&mut stream).await;
+        let response = "HTTP/1.1 101 Go\r\nConnection: upgrade\r\nUpgrade: WebSocket\r\n\r\nearly ";
+        stream.write_all(response.as_bytes()).await.unwrap();
+        let (mut from, mut to) = stream.split();
+        drop(tokio::io::copy(&mut from, &mut to).await);
+    })
+    .await;
+    let upstream = upstream(&Origin { http2: true, ..origin });
+    let offer = |protocol| {
+        let head = Request::get("/").header("connection", "upgrade").header("upgrade", protocol);
+        upstream.send(head.body(Full::default()).unwrap(), Timeouts::default())
+    };
+    let mut tunnel = offer("websocket").await.unwrap().into_body().into_tunnel().unwrap();
+    tunnel.write_all(b"late").await.unwrap();
+    assert_eq!(read_until(&mut tunnel, "late").await.unwrap(), "early late");
+    assert!(matches!(offer("irc").await, Err(Error::Malformed)));
+}

@@ -2,6 +2,8 @@
 
 mod certificates;
 mod connections;
+mod failover;
+mod http2;
 mod messages;
 
 use std::sync::Arc;
@@ -82,7 +84,7 @@ fn upstream(origin: &Origin) -> Upstream {
 }
 
 fn upstream_with(origin: &Origin, settings: &Settings) -> Upstream {
-    Upstream::new(origin, settings, &Clock::host()).unwrap()
+    Upstream::new(std::slice::from_ref(origin), settings, &Clock::host()).unwrap()
 }
 
 fn request(method: &str, body: &'static str) -> Request<Full<Bytes>> {
