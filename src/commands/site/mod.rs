@@ -2,6 +2,7 @@
 
 mod explain;
 mod logs;
+mod origin_ca;
 mod purge;
 
 use crate::failure::Failure;
@@ -15,6 +16,8 @@ pub(crate) enum Command {
     Explain(explain::Arguments),
     /// Decrypt a site's log, and print it as lines of JSON
     Logs(logs::Arguments),
+    /// Print the CA that an origin trusts in order to admit only the site's edges
+    OriginCa(origin_ca::Arguments),
 }
 
 pub(crate) async fn run(command: Command, state: &State) -> Result<(), Failure> {
@@ -22,6 +25,7 @@ pub(crate) async fn run(command: Command, state: &State) -> Result<(), Failure> 
         Command::Purge(arguments) => purge::run(arguments, state).await,
         Command::Explain(arguments) => explain::run(arguments, state).await,
         Command::Logs(arguments) => logs::run(arguments, state).await,
+        Command::OriginCa(arguments) => origin_ca::run(arguments, state).await,
     }
 }
 

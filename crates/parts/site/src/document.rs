@@ -47,6 +47,9 @@ pub struct Content {
     /// With none, origins are checked against the roots built into the binary.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub origin_ca: Vec<Certificate>,
+    /// What edges show to origins. Its key signs only as a client, and no other key does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_chain: Option<Chain>,
     pub limits: Limits,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<Rule>,

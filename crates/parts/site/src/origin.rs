@@ -9,6 +9,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::Health;
+
 /// Written as a URL alone, or as a table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(remote = "Self", deny_unknown_fields)]
@@ -26,6 +28,10 @@ pub struct Origin {
     /// Used only while no other origin answers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub backup: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub http2: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,7 +71,15 @@ impl Origin {
 
 impl From<OriginUrl> for Origin {
     fn from(url: OriginUrl) -> Self {
-        Self { url, address: List::default(), host: None, allow_plain: false, backup: false }
+        Self {
+            url,
+            address: List::default(),
+            host: None,
+            allow_plain: false,
+            backup: false,
+            http2: false,
+            health: None,
+        }
     }
 }
 

@@ -97,7 +97,8 @@ impl<'a> Agent<'a> {
         let mut loaded = Vec::new();
         for lease in update.leased {
             let site = lease.site.id();
-            match Keyring::load(&lease.secrets, board.get(&site).map(|old| old.secrets), now) {
+            let before = board.get(&site).map(|old| old.secrets);
+            match Keyring::load(&lease.secrets, &lease.site.content, before, now) {
                 Ok(keyring) => loaded.push((site, lease.with(keyring))),
                 Err(error) => self.mirror.refuse(site, error.to_string()),
             }

@@ -1,15 +1,21 @@
-//! Tells the messages that a TLS server signs from all others, so that an edge which was broken
+//! Tells the messages that TLS signs from all others, so that an edge which was broken
 //! into cannot have a site's key sign a certificate request, a revocation or a token.
 
 const SERVER_CONTEXT: &[u8] = b"TLS 1.3, server CertificateVerify\0";
+const CLIENT_CONTEXT: &[u8] = b"TLS 1.3, client CertificateVerify\0";
 
 pub(crate) fn is_server_message(message: &[u8]) -> bool {
-    is_certificate_verify(message) || is_server_key_exchange(message)
+    is_certificate_verify(message, SERVER_CONTEXT) || is_server_key_exchange(message)
+}
+
+/// TLS 1.3 only: in 1.2 a client signs a transcript, which can hold anything.
+pub(crate) fn is_client_message(message: &[u8]) -> bool {
+    is_certificate_verify(message, CLIENT_CONTEXT)
 }
 
 /// RFC 8446, 4.4.3: 64 spaces, the context, and a SHA-256 or SHA-384 hash of the transcript.
-fn is_certificate_verify(message: &[u8]) -> bool {
-    let hash = message.strip_prefix(&[b' '; 64]).and_then(|rest| rest.strip_prefix(SERVER_CONTEXT));
+fn is_certificate_verify(message: &[u8], context: &[u8]) -> bool {
+    let hash = message.strip_prefix(&[b' '; 64]).and_then(|rest| rest.strip_prefix(context));
     hash.is_some_and(|hash| matches!(hash.len(), 32 | 48))
 }
 
@@ -31,6 +37,10 @@ pub(crate) mod tests {
         [&[b' '; 64], SERVER_CONTEXT, &[9; 32]].concat()
     }
 
+    pub(crate) fn client_certificate_verify() -> Vec<u8> {
+        [&[b' '; 64], CLIENT_CONTEXT, &[9; 32]].concat()
+    }
+
     #[test]
     fn a_handshake_message_passes_only_whole_and_with_nothing_added() {
         let key_exchange = [&[9; 64][..], &[3, 0, 29, 32], &[9; 32]].concat();
@@ -43,7 +53,6 @@ pub(crate) mod tests {
 
     #[test]
     fn a_site_key_cannot_be_used_to_log_in_as_a_client() {
-        let context = b"TLS 1.3, client CertificateVerify\0";
-        assert!(!is_server_message(&[&[b' '; 64][..], context, &[9; 32]].concat()));
+        assert!(!is_server_message(&client_certificate_verify()));
     }
 }

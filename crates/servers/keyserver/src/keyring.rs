@@ -9,7 +9,7 @@ use protocol::keyserver::{EdgeSecrets, Sign};
 use protocol::provisioner::Grant;
 use rustls::sign::SigningKey;
 use secret::KeyError;
-use site::KeyId;
+use site::{Chain, Content, KeyId};
 
 use crate::handshake;
 
@@ -24,6 +24,8 @@ pub(crate) struct Keyring {
 struct Loaded {
     id: KeyId,
     key: Arc<dyn SigningKey>,
+    signs_as_server: bool,
+    signs_as_client: bool,
     /// Set once the site has another certificate.
     retires: Option<Time>,
 }
@@ -50,6 +52,7 @@ impl Keyring {
     /// Returns `before` itself if the grant is the same, as it is in a renewal.
     pub(crate) fn load(
         grant: &Arc<Grant>,
+        content: &Content,
         before: Option<Arc<Self>>,
         now: Time,
     ) -> Result<Arc<Self>, KeyError> {
@@ -60,7 +63,10 @@ impl Keyring {
         for key in &grant.keys {
             let key = key.0.load()?;
             let id = KeyId::of(&key.public_key().ok_or(KeyError::Unsupported)?);
-            keys.push(Loaded { id, key, retires: None });
+            let is_its = |chain: &Chain| chain.key_id() == id;
+            let signs_as_server = content.chains.iter().any(is_its);
+            let signs_as_client = content.client_chain.iter().any(is_its);
+            keys.push(Loaded { id, key, signs_as_server, signs_as_client, retires: None });
         }
         for old in before.iter().flat_map(|before| &before.keys) {
             if old.is_usable(now) && keys.iter().all(|new| new.id != old.id) {
@@ -85,11 +91,14 @@ pub(crate) fn sign(lease: &Lease<Keyring>, call: &Sign, now: Time) -> Result<Vec
     if lease.end <= now {
         return Err(Refusal::LeaseEnded);
     }
-    if !handshake::is_server_message(&call.message) {
+    let loaded = lease.secrets.keys.iter().find(|key| key.id == call.key && key.is_usable(now));
+    let loaded = loaded.ok_or(Refusal::UnknownKey)?;
+    let as_server = loaded.signs_as_server && handshake::is_server_message(&call.message);
+    let as_client = loaded.signs_as_client && handshake::is_client_message(&call.message);
+    if !as_server && !as_client {
         return Err(Refusal::NotHandshake);
     }
-    let loaded = lease.secrets.keys.iter().find(|key| key.id == call.key && key.is_usable(now));
-    let signer = loaded.ok_or(Refusal::UnknownKey)?.key.choose_scheme(&[call.scheme.into()]);
+    let signer = loaded.key.choose_scheme(&[call.scheme.into()]);
     signer.ok_or(Refusal::Scheme)?.sign(&call.message).map_err(|_| Refusal::Failed)
 }
 
@@ -115,7 +124,7 @@ mod tests {
         };
         let edge = EdgeSecrets { key: Key::generate(), log_key: Key::generate() };
         let grant = Arc::new(Grant { keys: vec![key], edge });
-        let secrets = Keyring::load(&grant, before, NOW).unwrap();
+        let secrets = Keyring::load(&grant, &site.content, before, NOW).unwrap();
         let site = Arc::new(site.sign(&owner).verify(|_| None).unwrap());
         (Lease { end: site.lease_end(NOW), site, secrets, purges: Arc::default() }, call)
     }
@@ -126,6 +135,21 @@ mod tests {
         assert!(sign(&lease, &call, NOW).is_ok());
         let other = Sign { message: b"a certificate request".to_vec().into(), ..call };
         assert_eq!(sign(&lease, &other, NOW), Err(Refusal::NotHandshake));
+    }
+
+    #[test]
+    fn a_key_signs_only_for_the_side_that_its_certificate_is_for() {
+        let (server, as_server) = leased("a.test", None);
+        let message = handshake::tests::client_certificate_verify().into();
+        let as_client = Sign { message, ..as_server };
+        assert_eq!(sign(&server, &as_client, NOW), Err(Refusal::NotHandshake));
+
+        let client_chain = server.site.content.chains.first().cloned();
+        let content = Content { client_chain, ..Content::default() };
+        let secrets = Keyring::load(&server.secrets.grant, &content, None, NOW).unwrap();
+        let client = Lease { secrets, ..server };
+        assert!(sign(&client, &as_client, NOW).is_ok());
+        assert_eq!(sign(&client, &as_server, NOW), Err(Refusal::NotHandshake));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use channel::Admitted;
 use secret::{Key, PublicKey, Signer};
 use site::SiteId;
 
-use crate::{Home, HomeError};
+use crate::{Home, HomeError, OriginCa};
 
 #[derive(Clone, Debug)]
 pub struct OwnerKeys {
@@ -24,6 +24,10 @@ impl OwnerKeys {
 
     pub fn public_key(&self) -> PublicKey {
         self.signer.public_key()
+    }
+
+    pub fn origin_ca(&self, site: SiteId) -> OriginCa {
+        OriginCa::new(&self.secret, site)
     }
 
     pub fn signer(&self) -> &Signer {

@@ -89,7 +89,7 @@ impl LocalCa {
     }
 }
 
-fn ca_params(name: &str) -> CertificateParams {
+pub(crate) fn ca_params(name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = common_name(name);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -97,7 +97,7 @@ fn ca_params(name: &str) -> CertificateParams {
     params
 }
 
-fn common_name(name: &str) -> DistinguishedName {
+pub(crate) fn common_name(name: &str) -> DistinguishedName {
     let mut subject = DistinguishedName::new();
     subject.push(DnType::CommonName, name);
     subject
@@ -109,7 +109,7 @@ fn set_validity(params: &mut CertificateParams, now: Time, lifetime: Duration) {
     params.not_after = SystemTime::from(now + lifetime).into();
 }
 
-fn parsed(made: &rcgen::Certificate) -> Result<Certificate, rcgen::Error> {
+pub(crate) fn parsed(made: &rcgen::Certificate) -> Result<Certificate, rcgen::Error> {
     Certificate::from_der(made.der()).ok_or(rcgen::Error::CouldNotParseCertificate)
 }
 

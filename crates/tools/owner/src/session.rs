@@ -18,7 +18,7 @@ use site::{Draft, Site, SiteError, SiteId, VerifiedSite};
 use tee::{Policy, Refusal};
 
 use crate::home::{LEDGER, Ledger};
-use crate::{Contact, Home, HomeError, OwnerKeys};
+use crate::{Contact, Home, HomeError, OriginCaError, OwnerKeys};
 
 /// All that an owner can do.
 #[derive(Debug)]
@@ -42,6 +42,8 @@ pub enum SessionError {
     Home(#[from] HomeError),
     #[error(transparent)]
     Dial(#[from] DialError),
+    #[error(transparent)]
+    ClientCert(#[from] OriginCaError),
     #[error("the policy refuses the provisioner: {0}")]
     Refused(#[from] Refusal),
     #[error("the provisioner sent a bad site: {0}")]
@@ -166,6 +168,10 @@ impl Session {
             let (id, name) = (self.id(draft), draft.name.clone());
             let version = ledger.versions.entry(id).or_default();
             *version = version.checked_add(1).ok_or(SessionError::LastVersion(name.clone()))?;
+            let (mut content, mut client_key) = (draft.content.clone(), draft.client_key.clone());
+            if draft.issue_client_cert {
+                (content.client_chain, client_key) = Some(self.keys.origin_ca(id).issue()?).unzip();
+            }
             let site = Site {
                 owner: self.keys.public_key(),
                 name,
@@ -174,13 +180,13 @@ impl Session {
                 lease: draft.lease,
                 policy: self.policy.clone(),
                 log_reader: Recipient::of(&self.keys.log_secret(id)),
-                content: draft.content.clone(),
+                content,
             };
             push.files
                 .extend(draft.files.iter().filter(|file| held.insert(file.digest())).cloned());
             push.sites.push(Pushed {
                 site: site.sign(self.keys.signer()),
-                keys: draft.keys.clone(),
+                keys: draft.keys.iter().cloned().chain(client_key).collect(),
                 record_key: self.keys.record_key(id, &self.link.provisioner),
             });
         }

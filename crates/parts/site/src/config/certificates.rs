@@ -11,7 +11,7 @@ use super::{Draft, Reader};
 use crate::signed::MAX_CHAINS;
 use crate::{Chain, SiteKey};
 
-type Paths = Spanned<List<PathBuf>>;
+pub(super) type Paths = Spanned<List<PathBuf>>;
 
 /// A system's whole CA bundle is about 200 KiB.
 const MAX_FILE: Size = Size::mib(2);
@@ -27,6 +27,7 @@ impl Reader<'_> {
         draft: &mut Draft,
         cert: &Paths,
         key: Option<&Paths>,
+        key_name: &str,
     ) -> Result<(), ConfigError> {
         let certificates = self.certificates(cert)?;
         let keys = match key {
@@ -37,7 +38,8 @@ impl Reader<'_> {
             })?,
         };
         if keys.is_empty() {
-            let cause = format!("{} holds no private key; name its file with `key`", names(cert));
+            let cause =
+                format!("{} holds no private key; name its file with `{key_name}`", names(cert));
             return Err(self.file.error(cert.span(), cause));
         }
         let key_at = key.unwrap_or(cert);

@@ -1,6 +1,7 @@
 //! The `[[site]]` tables of `phoenix.toml`.
 
 mod certificates;
+mod client_cert;
 mod rules;
 
 use std::collections::HashMap;
@@ -23,6 +24,10 @@ pub struct Draft {
     /// With no chains, the owner's local CA is to issue one.
     pub content: Content,
     pub keys: Vec<SiteKey>,
+    /// For `content.client_chain`.
+    pub client_key: Option<SiteKey>,
+    /// Whether the owner's command is to make those two as it pushes.
+    pub issue_client_cert: bool,
     pub files: Vec<File>,
 }
 
@@ -34,6 +39,8 @@ pub struct SiteTable {
     domains: Spanned<List<Domain>>,
     origin: Option<Spanned<List<Origin>>>,
     origin_ca: Option<Spanned<List<PathBuf>>>,
+    client_cert: Option<Spanned<client_cert::ClientCert>>,
+    client_key: Option<Spanned<List<PathBuf>>>,
     cert: Option<Spanned<List<PathBuf>>>,
     key: Option<Spanned<List<PathBuf>>>,
     lease: Option<Spanned<Period>>,
@@ -73,6 +80,8 @@ impl Draft {
             lease: Site::DEFAULT_LEASE,
             content: Content { domains: distinct, origins, ..Content::default() },
             keys: Vec::new(),
+            client_key: None,
+            issue_client_cert: false,
             files: Vec::new(),
         }
     }
@@ -137,8 +146,9 @@ impl Reader<'_> {
         if let Some(paths) = &table.origin_ca {
             draft.content.origin_ca = self.certificates(paths)?;
         }
+        self.add_client_cert(&mut draft, table.client_cert, table.client_key.as_ref())?;
         match (&table.cert, &table.key) {
-            (Some(cert), key) => self.add_chains(&mut draft, cert, key.as_ref())?,
+            (Some(cert), key) => self.add_chains(&mut draft, cert, key.as_ref(), "key")?,
             (None, Some(key)) => return Err(self.file.error(key.span(), "`key` needs a `cert`")),
             (None, None) => {}
         }
@@ -156,8 +166,10 @@ impl Reader<'_> {
     }
 
     fn permit(&self, origins: &mut [Origin], at: Range<usize>) -> Result<(), ConfigError> {
-        if origins.len() > MAX_ORIGINS {
-            return Err(self.file.error(at, format!("`origin` takes 1 to {MAX_ORIGINS} origins")));
+        if origins.iter().map(|origin| origin.address.len().max(1)).sum::<usize>() > MAX_ORIGINS {
+            let cause =
+                format!("`origin` takes 1 to {MAX_ORIGINS} origins, counting each `address`");
+            return Err(self.file.error(at, cause));
         }
         for origin in origins {
             origin.allow_plain |= self.allow_plain;
@@ -229,6 +241,14 @@ pub(crate) mod tests {
             ("origin = { uri = 'x' }", "p.toml:3: unknown key `uri`; did you mean `url`?"),
             ("origin = 'o.test'", "p.toml:3: an origin's URL starts with https://"),
             ("origin = 'http://o.test'", "p.toml:3: the host could read and change all traffic"),
+            (
+                "origin = { url = 'https://o.test', health = 'up' }",
+                "p.toml:3: a health check's path starts with /",
+            ),
+            (
+                "origin = { url = 'https://o.test', health = { path = '/', interval = '1ms' } }",
+                "p.toml:3: a health check's interval and timeout are at least 100ms",
+            ),
             ("origin = []", "p.toml:3: `origin` takes 1 to 64 origins"),
             ("key = 'k.pem'", "p.toml:3: `key` needs a `cert`"),
             ("timeouts = { idle = '0s' }", "p.toml:3: a timeout is longer than 0s"),

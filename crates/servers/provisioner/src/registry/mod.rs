@@ -234,7 +234,7 @@ impl Registry {
             let (name, pushed) = (site.name.clone(), site.version);
             return Err(RegistryError::Outdated { name, pushed, known: row.version });
         }
-        let chains = &site.content.chains;
+        let chains: Vec<_> = site.content.chains.iter().chain(&site.content.client_chain).collect();
         let paired = chains.iter().zip(keys).all(|(chain, key)| key.0.belongs_to(chain.leaf()));
         if !paired || chains.len() != keys.len() {
             return Err(RegistryError::Keys(site.name.clone()));
