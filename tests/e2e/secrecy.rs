@@ -29,7 +29,7 @@ fn der_values(mut der: &[u8]) -> Vec<&[u8]> {
 
 /// A piece of each private number, as a file has it and as a big-number library does, and a line
 /// of the PEM that holds private bytes.
-fn traces_of(leaf: &Leaf, kind: KeyType) -> Vec<Vec<u8>> {
+pub(crate) fn traces_of(leaf: &Leaf, kind: KeyType) -> Vec<Vec<u8>> {
     let pkcs8 = der_values(der_values(leaf.key.secret_der())[0]);
     let inner = der_values(pkcs8[2])[0];
     let (numbers, pem_line) = match kind {

@@ -6,7 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use fixtures::{Leaf, eventually};
-use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::server::WebPkiClientVerifier;
+use rustls::{RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 use socket2::{Domain, Socket, Type};
 
 use super::wire::patient;
@@ -95,6 +98,20 @@ impl Options {
 
     pub fn tls(self, leaf: &Leaf) -> Self {
         Self { tls: Some(Arc::new(leaf.server_config())), ..self }
+    }
+
+    /// Admits only clients with a certificate from the CA in `pem`.
+    pub fn mutual_tls(self, leaf: &Leaf, pem: &str) -> Self {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_client_cert_verifier(verifier.build().unwrap())
+            .with_single_cert(vec![leaf.cert.clone()], leaf.key.clone_key());
+        Self { tls: Some(Arc::new(config.unwrap())), ..self }
     }
 
     /// The script runs as soon as the head has arrived, and reads the body from the wire itself.

@@ -1,43 +1,87 @@
 //! A site's origins, as the client wants them described.
 
+use std::sync::Arc;
+
 use clock::Clock;
-use outbound::{Scheme, SetupError, Upstream};
-use site::Content;
+use notation::Domain;
+use outbound::{HealthCheck, Identity, Scheme, SetupError, Upstream};
+use site::{Content, SiteId};
+
+use crate::tls::ClientCertificate;
 
 #[derive(Clone)]
 pub(crate) struct Origins(Option<Upstream>);
 
 impl Origins {
-    pub(crate) fn new(content: &Content, clock: &Clock) -> Result<Self, SetupError> {
-        let Some(origin) = content.origins.iter().min_by_key(|origin| origin.backup) else {
+    pub(crate) fn new(site: SiteId, content: &Content, clock: &Clock) -> Result<Self, SetupError> {
+        Self::among(&content.origins, site, content, clock)
+    }
+
+    /// Balances `origins`, under the site's CA and client certificate.
+    pub(crate) fn among(
+        origins: &[site::Origin],
+        site: SiteId,
+        content: &Content,
+        clock: &Clock,
+    ) -> Result<Self, SetupError> {
+        if origins.is_empty() {
             return Ok(Self(None));
-        };
-        let url = &origin.url;
-        let place =
-            |address: &site::Address| (address.host.to_string(), address.port.unwrap_or(url.port));
-        let origin = outbound::Origin {
-            base_path: url.path.clone(),
-            address: origin.address.first().map(place),
-            host_header: origin.host.as_ref().map(ToString::to_string),
-            ..outbound::Origin::new(
-                if url.tls { Scheme::Https } else { Scheme::Http },
-                url.host.as_str(),
-                url.port,
-            )
-        };
-        let settings = outbound::Settings { ca: content.origin_ca.clone(), ..Default::default() };
-        Upstream::new(&origin, &settings, clock).map(|upstream| Self(Some(upstream)))
+        }
+        let origins: Vec<_> = origins.iter().flat_map(|origin| describe(origin, content)).collect();
+        let identity = content
+            .client_chain
+            .as_ref()
+            .map(|chain| Arc::new(ClientCertificate::new(site, chain)) as Arc<dyn Identity>);
+        let settings =
+            outbound::Settings { ca: content.origin_ca.clone(), identity, ..Default::default() };
+        Upstream::new(&origins, &settings, clock).map(|upstream| Self(Some(upstream)))
     }
 
     /// Whether connections that were made for one version of a site suit another.
     pub(crate) fn same(one: &Content, other: &Content) -> bool {
-        (&one.origins, &one.origin_ca) == (&other.origins, &other.origin_ca)
+        (&one.origins, &one.origin_ca, &one.client_chain, first_name(one))
+            == (&other.origins, &other.origin_ca, &other.client_chain, first_name(other))
     }
 
     /// `None` stands for the demo page.
     pub(crate) fn upstream(&self) -> Option<&Upstream> {
         self.0.as_ref()
     }
+}
+
+/// Each of an origin's addresses is balanced and checked as an origin of its own.
+fn describe(origin: &site::Origin, content: &Content) -> Vec<outbound::Origin> {
+    let url = &origin.url;
+    let host = first_name(content).unwrap_or(&url.host).clone();
+    let described = outbound::Origin {
+        scheme: if url.tls { Scheme::Https } else { Scheme::Http },
+        host: url.host.to_string(),
+        port: url.port,
+        base_path: url.path.clone(),
+        address: None,
+        host_header: origin.host.as_ref().map(ToString::to_string),
+        backup: origin.backup,
+        http2: origin.http2,
+        health: origin.health.as_ref().map(|health| HealthCheck {
+            host: site::Address { host, port: None }.to_string(),
+            path: health.path.clone(),
+            interval: health.interval.0,
+            timeout: health.timeout.0,
+        }),
+    };
+    let at = |address: &site::Address| outbound::Origin {
+        address: Some((address.host.to_string(), address.port.unwrap_or(url.port))),
+        ..described.clone()
+    };
+    if origin.address.is_empty() {
+        vec![described]
+    } else {
+        origin.address.iter().map(at).collect()
+    }
+}
+
+fn first_name(content: &Content) -> Option<&Domain> {
+    content.domains.iter().find(|domain| domain.wildcard_parent().is_none())
 }
 
 pub(crate) fn timeouts(site: &site::Timeouts) -> outbound::Timeouts {

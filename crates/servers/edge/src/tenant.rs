@@ -45,12 +45,12 @@ impl Tenant {
     ) -> Result<Self, String> {
         let LeasedSite { site, lease_end, key, purges, .. } = lease;
         let id = site.id();
-        let origins = match before
-            .filter(|before| Origins::same(&before.site.content, &site.content))
-        {
-            Some(before) => before.origins.clone(),
-            None => Origins::new(&site.content, &edge.clock).map_err(|error| error.to_string())?,
-        };
+        let origins =
+            match before.filter(|before| Origins::same(&before.site.content, &site.content)) {
+                Some(before) => before.origins.clone(),
+                None => Origins::new(id, &site.content, &edge.clock)
+                    .map_err(|error| error.to_string())?,
+            };
         // A new key is how an owner or a revocation cuts off what went before.
         let tickets = match before.filter(|before| before.key == key) {
             Some(before) => before.tickets.clone(),

@@ -1,11 +1,11 @@
 //! A thread with its own runtime, its own link to the keyserver and its own connections.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io;
 use std::net::TcpListener;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,10 @@ use crate::{Edge, Settings};
 const ROUND: Duration = Duration::from_millis(250);
 /// Handshake steps at a time. Each holds a stack.
 const HANDSHAKES: usize = 512;
+
+thread_local! {
+ static CURRENT: OnceCell<Weak<Worker>> = const { OnceCell::new() };
+}
 
 #[derive(Debug)]
 pub(crate) enum Order {
@@ -115,6 +119,11 @@ impl Worker {
         }
     }
 
+    /// This thread's, for code that all workers share.
+    pub(crate) fn current() -> Option<Rc<Self>> {
+        CURRENT.with(|current| current.get()?.upgrade())
+    }
+
     pub(crate) fn sites(&self) -> Ref<'_, Sites> {
         self.sites.get()
     }
@@ -132,6 +141,7 @@ impl Worker {
     }
 
     async fn run(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Order>) {
+        CURRENT.with(|current| drop(current.set(Rc::downgrade(&self))));
         spawn_local(self.clone().keep_watch());
         while let Some(order) = inbox.recv().await {
             match order {

@@ -94,9 +94,7 @@ impl Offer {
     fn new((certificate, chain): (usize, &[Certificate])) -> Option<Self> {
         let leaf = chain.first()?.clone();
         let kind = leaf.key_kind()?;
-        let chain = chain.iter().map(|link| link.der().into_owned()).collect();
-        let key = Arc::new(CertifiedKey::new(chain, Arc::new(RemoteKey { certificate, kind })));
-        Some(Self { leaf, kind, key })
+        Some(Self { leaf, kind, key: with_remote_key(chain, certificate, kind) })
     }
 
     /// In TLS 1.2 a client's list of curves also limits the certificate (RFC 8422, 5.1).
@@ -130,6 +128,15 @@ impl ResolvesServerCert for Offers {
         });
         best.map(|offer| offer.key.clone())
     }
+}
+
+pub(super) fn with_remote_key(
+    chain: &[Certificate],
+    certificate: usize,
+    kind: KeyKind,
+) -> Arc<CertifiedKey> {
+    let chain = chain.iter().map(|link| link.der().into_owned()).collect();
+    Arc::new(CertifiedKey::new(chain, Arc::new(RemoteKey { certificate, kind })))
 }
 
 #[derive(Debug)]

@@ -3,6 +3,7 @@
 mod certificates;
 mod fibre;
 mod tickets;
+mod to_origins;
 
 use std::future::poll_fn;
 use std::io;
@@ -13,7 +14,9 @@ use certificates::Unsigned;
 pub(crate) use certificates::{Groups, server_config};
 use rustls::ServerConnection;
 use rustls::server::{Accepted, AcceptedAlert, Acceptor};
+use site::{KeyId, SiteId};
 pub(crate) use tickets::Tickets;
+pub(crate) use to_origins::ClientCertificate;
 
 use crate::connection::{Connection, Visit};
 use crate::refusal::Refusal;
@@ -98,15 +101,17 @@ async fn with_signer<T: 'static>(
     // Sites queue apart, so that a flood of handshakes for one does not stand before the others.
     let _site_turn = tenant.handshakes.acquire().await;
     let _worker_turn = worker.handshakes.acquire().await;
-    fibre::run(step, async |unsigned| sign(worker, tenant, unsigned).await).await
+    let sign = async |unsigned: Unsigned| {
+        sign(worker, tenant.id, tenant.key_id(unsigned.certificate)?, unsigned).await
+    };
+    fibre::run(step, sign).await
 }
 
-async fn sign(worker: &Worker, tenant: &Tenant, unsigned: Unsigned) -> Option<Vec<u8>> {
-    let Unsigned { certificate, scheme, message } = unsigned;
-    let key = tenant.key_id(certificate)?;
+async fn sign(worker: &Worker, site: SiteId, key: KeyId, unsigned: Unsigned) -> Option<Vec<u8>> {
+    let Unsigned { scheme, message, .. } = unsigned;
     let give_up = worker.now() + KEYSERVER_PATIENCE;
     loop {
-        match worker.keyserver.sign(tenant.id, key, scheme, &message).await {
+        match worker.keyserver.sign(site, key, scheme, &message).await {
             Ok(signature) => return Some(signature),
             // One that has just restarted also refuses, until it has its sites again.
             Err(_) if worker.now() < give_up => tokio::time::sleep(KEYSERVER_RETRY).await,
