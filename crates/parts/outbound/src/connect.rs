@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep};
 
+use crate::socket::Socket;
 use crate::tls::{Connector, Trust};
 use crate::{Error, Origin, Scheme, SetupError};
 
@@ -94,6 +95,7 @@ impl Endpoint {
             }
         };
         tcp.set_nodelay(true).map_err(|error| Error::Unreachable(error.kind()))?;
+        let tcp = Socket(tcp);
         let is_http2 = version == Version::HTTP_2;
         let connector = if is_http2 { &self.tls_for_http2 } else { &self.tls_for_http1 };
         let Some(connector) = connector else { return Ok(Box::new(tcp)) };

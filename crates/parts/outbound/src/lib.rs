@@ -18,6 +18,7 @@ mod http2;
 mod origin;
 mod pool;
 mod relay;
+mod socket;
 mod tls;
 mod upload;
 mod upstream;

@@ -15,10 +15,10 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 use secret::Certificate;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use crate::socket::Socket;
 use crate::{Error, Settings, SetupError};
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -36,7 +36,7 @@ pub trait Identity: fmt::Debug + Send + Sync {
     fn run(&self, handshake: Handshake) -> Handshake;
 }
 
-pub type Handshake = BoxFuture<'static, io::Result<TlsStream<TcpStream>>>;
+pub type Handshake = BoxFuture<'static, io::Result<TlsStream<Socket>>>;
 
 /// Starts TLS to one origin, for one version of HTTP.
 pub(crate) struct Connector {
@@ -46,7 +46,7 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    pub(crate) async fn connect(&self, tcp: TcpStream) -> Result<TlsStream<TcpStream>, Error> {
+    pub(crate) async fn connect(&self, tcp: Socket) -> Result<TlsStream<Socket>, Error> {
         let handshake = TlsConnector::from(self.config.clone()).connect(self.name.clone(), tcp);
         let done = match &self.identity {
             Some(identity) => identity.run(Box::pin(handshake)).await,
