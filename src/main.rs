@@ -17,6 +17,10 @@ use commands::{check, owner, site, timeserver, trust, up, verify};
 use failure::Failure;
 use state::State;
 
+/// A request makes dozens of small allocations, and the C library's take a tenth of its time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A keyless CDN: TLS, cache and firewall inside trusted execution environments
 #[derive(Debug, Parser)]
 #[command(name = "phoenix", version, after_help = "Start with `phoenix up`.")]
