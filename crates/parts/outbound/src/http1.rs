@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{Request, Response, StatusCode, Version};
+use http::{HeaderMap, HeaderName, Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use crate::connect::{Endpoint, Stream};
 use crate::error::Failed;
@@ -34,6 +34,8 @@ pub(crate) struct Connection {
     /// Gone once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Stream>, Upload>>,
     ended: Option<http1::Parts<TokioIo<Stream>>>,
+    /// When the origin has said that it is about to close it.
+    expires: Option<Instant>,
     relay: Relay,
     timer: Pin<Box<Sleep>>,
 }
@@ -52,13 +54,24 @@ impl Connection {
             .await
             .or(Err(Error::Closed))?;
         let timer = Box::pin(sleep(Duration::MAX));
-        Ok(Box::new(Self { sender, driver: Some(driver), ended: None, relay: Relay::new(), timer }))
+        Ok(Box::new(Self {
+            sender,
+            driver: Some(driver),
+            ended: None,
+            expires: None,
+            relay: Relay::new(),
+            timer,
+        }))
     }
 
     /// Whether it is open and between requests.
     pub(crate) fn is_idle(&mut self) -> bool {
         self.drive();
         self.driver.is_some() && self.sender.is_ready()
+    }
+
+    pub(crate) fn is_reusable(&mut self) -> bool {
+        self.expires.is_none_or(|expires| Instant::now() < expires) && self.is_idle()
     }
 
     pub(crate) async fn exchange(
@@ -79,6 +92,7 @@ impl Connection {
             }))
         };
         let mut response = poll_fn(|cx| self.poll_until(cx, &mut check)).await?;
+        self.expires = time_to_reuse(response.headers()).map(|time| Instant::now() + time);
         // The length of such a response is not what the field says (RFC 9112, section 6.3).
         if response.headers().contains_key(TRANSFER_ENCODING) {
             response.headers_mut().remove(CONTENT_LENGTH);
@@ -119,6 +133,38 @@ impl Connection {
             && driver.poll_without_shutdown(&mut self.relay.context()).is_ready()
         {
             self.ended = self.driver.take().map(http1::Connection::into_parts);
+        }
+    }
+}
+
+/// Node and Apache announce how soon they close an idle connection. A POST that is sent at that
+/// moment is lost, so we stop a little earlier.
+fn time_to_reuse(headers: &HeaderMap) -> Option<Duration> {
+    static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
+    let mut parameters = headers.get(&KEEP_ALIVE)?.to_str().ok()?.split([',', ';']);
+    let seconds: u32 = parameters.find_map(|parameter| {
+        let (name, value) = parameter.split_once('=')?;
+        value.trim().parse().ok().filter(|_| name.trim().eq_ignore_ascii_case("timeout"))
+    })?;
+    let announced = Duration::from_secs(seconds.into());
+    Some(announced - Duration::from_secs(1).min(announced / 2))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_is_given_up_shortly_before_the_origins_announced_timeout() {
+        for (field, millis) in [
+            ("timeout=5", Some(4000)),
+            ("max=100, Timeout = 1", Some(500)),
+            ("timeout=0", Some(0)),
+            ("timeout=-1, max=5", None),
+        ] {
+            let headers =
+                HeaderMap::from_iter([("keep-alive".parse().unwrap(), field.parse().unwrap())]);
+            assert_eq!(time_to_reuse(&headers), millis.map(Duration::from_millis), "{field}");
         }
     }
 }

@@ -111,7 +111,7 @@ impl Pool {
             let mut idle = pool.idle.lock();
             idle.connections.retain_mut(|kept| {
                 kept.sweeps += 1;
-                kept.sweeps < SWEEPS && kept.open.is_idle()
+                kept.sweeps < SWEEPS && kept.open.is_reusable()
             });
             idle.links.retain_mut(|kept| {
                 kept.sweeps = if Link::is_in_use(&kept.open) { 0 } else { kept.sweeps + 1 };
@@ -136,7 +136,7 @@ impl Place {
         loop {
             let last = connections.iter().rposition(|kept| kept.origin == origin)?;
             let mut connection = connections.remove(last)?.open;
-            if connection.is_idle() {
+            if connection.is_reusable() {
                 return Some(connection);
             }
         }

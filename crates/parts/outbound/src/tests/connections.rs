@@ -155,3 +155,14 @@ async fn an_ipv6_origin_is_reached_by_address_and_as_localhost() {
         assert_eq!(fetch(&upstream, "GET").await.unwrap(), "ok");
     }
 }
+
+#[tokio::test]
+async fn a_connection_is_not_used_beyond_the_origins_keep_alive_timeout() {
+    let (origin, connections) =
+        answering(b"HTTP/1.1 204 No\r\nKeep-Alive: timeout=0\r\n\r\n").await;
+    let upstream = upstream(&origin);
+    for _ in 0..2 {
+        fetch(&upstream, "PUT").await.unwrap();
+    }
+    assert_eq!(connections.get(), 2);
+}
