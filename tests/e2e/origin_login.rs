@@ -13,9 +13,12 @@ fn admitting(ca: &Ca, clients: &str) -> Origin {
 #[test]
 fn the_printed_ca_admits_that_sites_edges_and_no_others_across_restarts() {
     let (setup, ca) = (Setup::new(), Ca::generate());
-    setup.write("ca.pem", ca.pem()).up("[[site]]\ndomains = ['a.test', 'www.a.test']").stop();
+    let mut first =
+        setup.write("ca.pem", ca.pem()).up("[[site]]\ndomains = ['a.test', 'www.a.test']");
     let state = setup.state();
-    let printed = setup.run(&["site", "origin-ca", "a.test", "--state", state.to_str().unwrap()]);
+    let printed =
+        setup.run(&["site", "origin-ca", "www.a.test", "--state", state.to_str().unwrap()]);
+    first.stop();
     let origin = admitting(&ca, &printed.stdout);
 
     let table = |domain, more| site(domain, &origin) + "origin_ca = 'ca.pem'\n" + more;
