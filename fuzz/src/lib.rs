@@ -15,6 +15,8 @@ pub mod roughtime;
 pub mod signed_site;
 pub mod site_file;
 pub mod time;
+pub mod waf_body;
+pub mod waf_rules;
 
 #[cfg(test)]
 mod mutation;
@@ -56,6 +58,8 @@ targets! {
     signed_site,
     site_file,
     time,
+    waf_body,
+    waf_rules,
 }
 
 fn texts(seeds: &[&str]) -> Vec<Vec<u8>> {
