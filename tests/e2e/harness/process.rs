@@ -46,6 +46,16 @@ impl Process {
         }
     }
 
+    /// Sends SIGSTOP and waits for every thread, because each runs on until it is told.
+    pub fn freeze(self) {
+        self.signal(Signal::STOP);
+        fixtures::eventually("the process to stop", || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
+            let stat = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("stat"));
+            threads.all(|thread| stat(thread).is_ok_and(|stat| stat.contains(") T "))).then_some(())
+        });
+    }
+
     pub fn kill_tree(self) {
         let descendants = self.descendants();
         [self].into_iter().chain(descendants).for_each(|process| process.signal(Signal::KILL));
