@@ -54,8 +54,10 @@ impl Handling {
 }
 
 impl Demand {
-    pub fn is_head(&self) -> bool {
-        self.head
+    /// Whether it may wait for the reply to another request, or have others wait for its own.
+    pub fn may_collapse(&self) -> bool {
+        let asked = &self.directives;
+        !(self.head || asked.no_store || asked.no_cache || asked.max_age == Some(0))
     }
 
     pub fn is_authorized(&self) -> bool {

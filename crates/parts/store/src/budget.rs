@@ -34,6 +34,11 @@ impl Budget {
         (self.memory / 8).min(MAX_OBJECT)
     }
 
+    /// What is left for the memory tier beside the disk tier's index.
+    pub(crate) fn beside(&self, index: u64) -> u64 {
+        self.memory - index.min(self.memory / 4)
+    }
+
     /// Whether what is held outside the tier, which holds `in_tier`, may grow by `more`.
     pub(crate) fn allows(&self, more: u64, in_tier: u64) -> bool {
         self.live.load(Ordering::Relaxed).saturating_sub(in_tier) + more <= self.memory / 4

@@ -64,6 +64,14 @@ impl Queues {
         });
     }
 
+    pub(crate) fn reserve(&mut self, site: u64, bytes: u64) {
+        self.change(site, |share| share.bytes += bytes);
+    }
+
+    pub(crate) fn release(&mut self, site: u64, bytes: u64) {
+        self.change(site, |share| share.bytes -= bytes);
+    }
+
     pub(crate) fn remember(&mut self, id: Id) {
         let (index, fingerprint) = ghost(id);
         self.ghosts.resize(GHOSTS, 0);

@@ -3,16 +3,26 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use cache::{Demand, Failure, Freshness, Purged, Stored, Unstorable};
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use cache::{ContentRange, Demand, Failure, Freshness, Purged, Reuse, Stored, Unstorable};
+use http::header::{CONTENT_LENGTH, CONTENT_RANGE, TRANSFER_ENCODING};
 use http::response::Parts;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{HeaderMap, Method, Request, Response, StatusCode};
 
 use crate::Fetch;
 use crate::delivery::Content;
 use crate::fill::Fill;
+use crate::flight::{Flight, Outcome};
+use crate::flights::Lead;
 use crate::record::{Found, Record};
+use crate::stamps::Stamp;
 use crate::visit::Visit;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Asking {
+    /// With the visitor's method and range.
+    AsVisitor,
+    ForWhole,
+}
 
 pub(crate) enum Exchanged<O> {
     /// The reply is being stored as it arrives.
@@ -21,80 +31,119 @@ pub(crate) enum Exchanged<O> {
     Validated(Found, Parts),
     /// The origin failed, and the stored reply stands in.
     Failed(Found),
+    /// A range of an object that is worth fetching whole, which followers still wait for.
+    Part(Response<O>, Lead),
     Passed(Response<O>, Option<Unstorable>),
+}
+
+/// The state of things when the origin was asked, by which later purges and POSTs catch the reply.
+#[derive(Clone, Copy)]
+struct Asked {
+    purge: u64,
+    stamp: Stamp,
 }
 
 impl<B: 'static, F: Fetch<B>> Visit<B, F> {
     pub(crate) async fn exchange(
         &self,
+        asking: Asking,
         mut stale: Option<Found>,
+        lead: Option<Lead>,
     ) -> Result<Exchanged<F::Body>, F::Error> {
-        let site = &self.site;
-        let mut request = Request::from_parts(self.request.clone(), None);
-        let validating = match &stale {
-            Some(stale) => stale.record.stored.add_validators(request.headers_mut()),
-            None if self.demand.is_head() => false,
-            None => {
-                Demand::remove_validators(request.headers_mut());
-                false
-            }
+        let mut request = match asking {
+            Asking::AsVisitor => Request::from_parts(self.request.clone(), None),
+            Asking::ForWhole => self.request_for_whole(),
         };
-        let (purge, stamp) = (site.tenant.purges.latest(), site.store.stamps.read(self.id.url));
+        let is_head = request.method() == Method::HEAD;
+        let validating = stale
+            .as_ref()
+            .is_some_and(|stale| stale.record.stored.add_validators(request.headers_mut()));
+        // A 304 would leave nothing to store. Where nothing is stored anyway, it saves a body.
+        if stale.is_none() && !is_head && !self.is_unshared() {
+            Demand::remove_validators(request.headers_mut());
+        }
+        let site = &self.site;
+        let asked = Asked {
+            purge: site.tenant.purges.latest(),
+            stamp: site.store.stamps.read(self.id.url),
+        };
 
         let fetched = self.fetch.fetch(request).await;
         let failure = match &fetched {
             Ok(response) => Failure::of(response.status()),
             Err(error) => F::allows_stale(error).then_some(Failure::Unreachable),
         };
+        let unshared = failure.map_or(Outcome::Unshared, Outcome::Failed);
         if let Some(stale) =
             stale.take_if(|stale| failure.is_some_and(|f| self.may_stand_in(stale, f)))
         {
+            end(lead, unshared);
             return Ok(Exchanged::Failed(stale));
         }
-        let (reply, body) = fetched?.into_parts();
-
+        let (mut reply, body) = match fetched {
+            Ok(response) => response.into_parts(),
+            Err(error) => {
+                end(lead, unshared);
+                return Err(error);
+            }
+        };
         if let Some(stale) =
             stale.take_if(|_| validating && reply.status == StatusCode::NOT_MODIFIED)
         {
-            let old = &stale.record.stored;
-            let headers = old.updated(&reply.headers);
-            let judged = self.judge(old.status(), &headers);
-            let freshness = judged.unwrap_or(Freshness::spent(self.now));
-            let record = self.record(old.status(), &headers, old.length(), freshness, purge);
-            match (judged, &stale.content) {
-                (Ok(_), Content::Whole(body)) => site.keep(record.clone(), body.clone(), stamp),
-                (Err(why), _) if why.is_personal() => {}
-                _ => site.discard(&stale.record),
-            }
-            return Ok(Exchanged::Validated(Found { record, ..stale }, reply));
+            let found = Box::pin(self.freshen(stale, &reply.headers, asked, lead)).await;
+            return Ok(Exchanged::Validated(found, reply));
         }
 
-        let judged = self.judge(reply.status, &reply.headers);
-        let length = length_of(&reply, &body);
-        let why = match judged {
-            Ok(_) if self.demand.is_head() => None,
-            Ok(_) if length.is_some_and(|length| length > site.store.budget.largest_object()) => {
-                Some(Unstorable::TooLarge)
+        // A part is judged as its whole would be. Players ask for the whole as `bytes=0-`.
+        let part = (reply.status == StatusCode::PARTIAL_CONTENT)
+            .then(|| ContentRange::of(&reply.headers))
+            .flatten();
+        let status = if part.is_some() { StatusCode::OK } else { reply.status };
+        let length = part.as_ref().map(|part| part.total).or_else(|| length_of(&reply, &body));
+        let is_whole = part.is_none_or(|part| part.part == (0..part.total));
+        let judged = self.judge(status, &reply.headers).and_then(|freshness| {
+            let fits = length.unwrap_or(0) <= site.store.largest_object();
+            if fits { Ok(freshness) } else { Err(Unstorable::TooLarge) }
+        });
+        let shareable = self.note_whether_shared(judged, reply.status);
+        if let (Ok(freshness), true, false) = (judged, is_whole, is_head) {
+            if status != reply.status {
+                reply.headers.remove(CONTENT_RANGE);
             }
-            Ok(freshness) => {
-                let record = self.record(reply.status, &reply.headers, length, freshness, purge);
-                let reader = Fill::start(site.clone(), record.clone(), stamp, body);
-                return Ok(Exchanged::Filling(
-                    Found { record, content: Content::Flight(reader) },
-                    reply,
-                ));
-            }
-            Err(why) => Some(why),
-        };
+            let serial = u64::from_le_bytes(secret::random());
+            let stored =
+                Stored::new(status, &reply.headers, length, freshness, &self.options, self.now);
+            let found = self.fill(self.record(stored, serial, asked), asked, lead, body);
+            return Ok(Exchanged::Filling(found, reply));
+        }
+
         // Section 4.3.3. A visitor cannot evict a fresh reply by asking for a private one.
+        let why = judged.err();
         if let Some(stale) = stale
             && failure.is_none()
-            && !why.is_some_and(Unstorable::is_personal)
-            && (why.is_none() || !self.is_fresh(&stale.record))
+            && !why.is_some_and(|why| why.is_personal() || why == Unstorable::Status)
+            && !self.is_fresh(&stale.record)
         {
             site.discard(&stale.record);
         }
-        Ok(Exchanged::Passed(Response::from_parts(reply, body), why))
+        let response = Response::from_parts(reply, body);
+        match lead {
+            Some(lead) if shareable && asking == Asking::AsVisitor => {
+                Ok(Exchanged::Part(response, lead))
+            }
+            lead => {
+                end(lead, unshared);
+                Ok(Exchanged::Passed(response, why))
+            }
+        }
+    }
+
+    pub(crate) fn request_for_whole(&self) -> Request<Option<B>> {
+        let mut request = Request::from_parts(self.request.clone(), None);
+        *request.method_mut() = Method::GET;
+        Demand::remove_validators(request.headers_mut());
+        Demand::remove_range(request.headers_mut());
+        request
     }
 
     pub(crate) fn may_stand_in(&self, stale: &Found, failure: Failure) -> bool {
@@ -102,10 +151,79 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
             && self.site.tenant.purges.judge(&stale.record, &self.options) != Purged::Hard
     }
 
+    fn fill(&self, record: Arc<Record>, asked: Asked, lead: Option<Lead>, body: F::Body) -> Found {
+        let flight = match &lead {
+            Some(lead) => lead.flight.clone(),
+            None => Flight::new(self.site.store.budget.charge(0)),
+        };
+        let reader = flight.reader().expect("a flight is whole before its fill starts");
+        flight.announce(Outcome::Filling {
+            record: record.clone(),
+            stamp: asked.stamp,
+            sent: self.now,
+        });
+        Fill::start(self.site.clone(), record.clone(), asked.stamp, flight, lead, body);
+        Found { record, content: Content::Flight(reader) }
+    }
+
+    /// Section 4.3.4.
+    async fn freshen(
+        &self,
+        stale: Found,
+        not_modified: &HeaderMap,
+        asked: Asked,
+        lead: Option<Lead>,
+    ) -> Found {
+        let (site, old) = (&self.site, &stale.record.stored);
+        let headers = old.updated(not_modified);
+        let judged = self.judge(old.status(), &headers);
+        let freshness = judged.unwrap_or(Freshness::spent(self.now));
+        let stored =
+            Stored::new(old.status(), &headers, old.length(), freshness, &self.options, self.now);
+        let record = self.record(stored, stale.record.serial, asked);
+        let shareable = self.note_whether_shared(judged, old.status());
+        // A hard purge that came while this visitor waited must not be undone by a 304.
+        let purged = site.tenant.purges.judge(&stale.record, &self.options) == Purged::Hard;
+        match judged {
+            Ok(_) if !purged => {
+                if record.stored.vary() != old.vary() {
+                    site.discard(&stale.record);
+                }
+                if let Content::Whole(body) = &stale.content {
+                    site.renew(record.clone(), body, asked.stamp);
+                }
+                // A reply that is validated for each request gains nothing from a newer head.
+                if let Some((disk, keys)) = site.disk().filter(|_| shareable) {
+                    disk.refresh(keys, record.clone()).await;
+                }
+            }
+            Err(why) if why.is_personal() => {}
+            _ => site.discard(&stale.record),
+        }
+        end(lead, if shareable { Outcome::Validated } else { Outcome::Unshared });
+        Found { record, ..stale }
+    }
+
+    /// Remembers whether later requests for this URL gain from waiting for each other.
+    fn note_whether_shared(
+        &self,
+        judged: Result<Freshness, Unstorable>,
+        status: StatusCode,
+    ) -> bool {
+        let shareable = judged.is_ok_and(|freshness| freshness.is_current(self.now));
+        // An error passes, and it is when an origin recovers that it most needs collapsing.
+        let telling = !status.is_server_error()
+            && status != StatusCode::NOT_MODIFIED
+            && !matches!(judged, Err(Unstorable::Status | Unstorable::RequestNoStore));
+        if shareable || telling {
+            self.site.store.flights.set_unshared(self.flight_id(None), !shareable, self.now);
+        }
+        shareable
+    }
+
     fn is_fresh(&self, record: &Record) -> bool {
         let outdated = self.site.tenant.purges.judge(record, &self.options) != Purged::No;
-        record.stored.freshness().reuse(&Demand::default(), outdated, self.now)
-            == cache::Reuse::Fresh
+        record.stored.freshness().reuse(&Demand::default(), outdated, self.now) == Reuse::Fresh
     }
 
     fn judge(&self, status: StatusCode, reply: &HeaderMap) -> Result<Freshness, Unstorable> {
@@ -119,29 +237,34 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         )
     }
 
-    fn record(
-        &self,
-        status: StatusCode,
-        reply: &HeaderMap,
-        length: Option<u64>,
-        freshness: Freshness,
-        purge: u64,
-    ) -> Arc<Record> {
-        let stored = Stored::new(status, reply, length, freshness, &self.options, self.now);
+    fn record(&self, stored: Stored, serial: u64, asked: Asked) -> Arc<Record> {
         Arc::new(Record {
             space: self.site.space,
             key: self.key.clone(),
             selector: stored.vary().select(&self.request.headers).into(),
             stored,
-            purge,
+            serial,
+            purge: asked.purge,
             cleared: AtomicU64::new(0),
         })
     }
 }
 
+fn end(lead: Option<Lead>, outcome: Outcome) {
+    if let Some(lead) = lead {
+        lead.end(outcome);
+    }
+}
+
 pub(crate) fn length_of(reply: &Parts, body: &impl http_body::Body) -> Option<u64> {
-    body.size_hint().exact().or_else(|| {
-        let stated = reply.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
-        stated.filter(|_| !reply.headers.contains_key(TRANSFER_ENCODING))
-    })
+    let stated = reply
+        .headers
+        .get(CONTENT_LENGTH)
+        .filter(|_| !reply.headers.contains_key(TRANSFER_ENCODING));
+    let stated = stated.and_then(|length| length.to_str().ok()?.parse().ok());
+    if reply.status == StatusCode::NO_CONTENT {
+        Some(0)
+    } else {
+        stated.or(body.size_hint().exact())
+    }
 }

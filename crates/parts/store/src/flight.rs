@@ -1,21 +1,27 @@
-//! A body on its way from the origin: one task writes it, and visitors on any worker read it, each
-//! at their own pace.
+//! A reply on its way from the origin: one task writes it, and visitors on any worker read it, each
+//! at their own pace. Its newest part is in memory, and what lies before that may be on disk.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use cache::Failure;
+use clock::Time;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use crate::body::Interrupted;
 use crate::budget::Charge;
+use crate::disk::SealedBody;
+use crate::record::Record;
 use crate::site::slice;
+use crate::stamps::Stamp;
 
 /// What a piece costs beside its bytes, so that a body sent byte by byte is counted too.
 const PIECE_OVERHEAD: u64 = 96;
 
 pub(crate) struct Flight {
+    outcome: OnceLock<Outcome>,
     window: Mutex<Window>,
     /// Wakes the readers.
     pub(crate) written: Notify,
@@ -23,11 +29,31 @@ pub(crate) struct Flight {
     pub(crate) read: Notify,
 }
 
-/// The part of the body that is in memory.
+/// What came of asking the origin.
+#[derive(Clone)]
+pub(crate) enum Outcome {
+    /// A storable reply, which each follower must still check against its own request.
+    Filling {
+        record: Arc<Record>,
+        stamp: Stamp,
+        sent: Time,
+    },
+    /// The stored reply is fresh again.
+    Validated,
+    /// The reply was for the leader alone.
+    Unshared,
+    Failed(Failure),
+    /// The leader's visitor left before the origin answered.
+    LeaderVanished,
+}
+
 pub(crate) struct Window {
     /// Each with its offset.
     pieces: VecDeque<(u64, Bytes)>,
     received: u64,
+    /// The file being written, and how much of the body can be read from it.
+    pub(crate) file: Option<Arc<SealedBody>>,
+    pub(crate) on_disk: u64,
     pub(crate) end: Option<Result<(), Interrupted>>,
     /// The next offset that each reader wants.
     readers: HashMap<u64, u64>,
@@ -36,16 +62,16 @@ pub(crate) struct Window {
 }
 
 pub(crate) struct Reader {
-    flight: Arc<Flight>,
+    pub(crate) flight: Arc<Flight>,
     number: u64,
 }
 
 pub(crate) enum Piece {
     /// Empty at the end of the body.
     Bytes(Bytes),
-    /// The window has moved on without this reader, or its writer vanished.
+    /// The cache no longer has these bytes, but the origin may.
     Lost,
-    Broken,
+    Broken(Interrupted),
 }
 
 impl Flight {
@@ -53,25 +79,56 @@ impl Flight {
         let window = Window {
             pieces: VecDeque::new(),
             received: 0,
+            file: None,
+            on_disk: 0,
             end: None,
             readers: HashMap::new(),
             last_reader: 0,
             charge,
         };
-        Arc::new(Self { window: Mutex::new(window), written: Notify::new(), read: Notify::new() })
+        Arc::new(Self {
+            outcome: OnceLock::new(),
+            window: Mutex::new(window),
+            written: Notify::new(),
+            read: Notify::new(),
+        })
     }
 
     pub(crate) fn window(&self) -> MutexGuard<'_, Window> {
         self.window.lock()
     }
 
-    /// The window waits for a reader from now on.
-    pub(crate) fn reader(self: &Arc<Self>) -> Reader {
+    /// `None` if the body can no longer be had from its start. The window waits for a reader.
+    pub(crate) fn reader(self: &Arc<Self>) -> Option<Reader> {
         let mut window = self.window();
+        if window.start() > window.on_disk || matches!(window.end, Some(Err(_))) {
+            return None;
+        }
         window.last_reader += 1;
         let number = window.last_reader;
         window.readers.insert(number, 0);
-        Reader { flight: self.clone(), number }
+        Some(Reader { flight: self.clone(), number })
+    }
+
+    /// Only the first outcome counts.
+    pub(crate) fn announce(&self, outcome: Outcome) {
+        if self.outcome.set(outcome).is_ok() {
+            self.written.notify_waiters();
+        }
+    }
+
+    pub(crate) fn is_announced(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+
+    pub(crate) async fn outcome(&self) -> Outcome {
+        loop {
+            let written = self.written.notified();
+            if let Some(outcome) = self.outcome.get() {
+                return outcome.clone();
+            }
+            written.await;
+        }
     }
 
     /// Only the first end counts.
@@ -113,21 +170,33 @@ impl Window {
         self.charge.set(0);
     }
 
-    pub(crate) fn is_attended(&self) -> bool {
-        !self.readers.is_empty()
+    pub(crate) fn reader_count(&self) -> usize {
+        self.readers.len()
     }
 
-    /// Drops what every reader has passed.
-    pub(crate) fn trim(&mut self) {
-        let start = self.start();
-        let slowest = self.readers.values().copied().filter(|&at| at >= start).min();
-        let passed = |(offset, piece): &(u64, Bytes)| {
-            slowest.is_none_or(|slowest| offset + piece.len() as u64 <= slowest)
-        };
-        while self.pieces.front().is_some_and(passed) {
+    /// Whether some reader has taken all that there is.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.readers.values().any(|&offset| offset >= self.received)
+    }
+
+    /// The first offset that a reader will want from memory.
+    pub(crate) fn needed_from(&self) -> u64 {
+        let wanted = self.readers.values().map(|&offset| offset.max(self.on_disk));
+        wanted.filter(|&offset| offset >= self.start()).min().unwrap_or(self.received)
+    }
+
+    /// Drops the pieces that end by `offset`, oldest first, down to `size`.
+    pub(crate) fn trim(&mut self, offset: u64, size: u64) {
+        let passed = |(start, piece): &(u64, Bytes)| start + piece.len() as u64 <= offset;
+        while self.size() > size && self.pieces.front().is_some_and(passed) {
             self.pieces.pop_front();
         }
         self.charge.set(self.size());
+    }
+
+    /// Moves on without the slowest readers.
+    pub(crate) fn abandon_oldest(&mut self) {
+        self.pieces.pop_front();
     }
 }
 
@@ -138,28 +207,31 @@ impl Reader {
         self.flight.read.notify_one();
         loop {
             let written = self.flight.written.notified();
-            if let Some(piece) = self.try_read(offset) {
-                return piece;
+            match self.try_read(offset) {
+                Ok(Some(piece)) => return piece,
+                Ok(None) => written.await,
+                Err(file) => return file.read(offset).await.map_or(Piece::Lost, Piece::Bytes),
             }
-            written.await;
         }
     }
 
-    fn try_read(&self, offset: u64) -> Option<Piece> {
+    /// The error is the file that has those bytes.
+    fn try_read(&self, offset: u64) -> Result<Option<Piece>, Arc<SealedBody>> {
         let window = self.flight.window();
         if offset < window.start() {
-            return Some(Piece::Lost);
+            let file = window.file.clone().filter(|_| offset < window.on_disk);
+            return file.map_or(Ok(Some(Piece::Lost)), Err);
         }
         if offset < window.received {
             let index = window.pieces.partition_point(|(start, _)| *start <= offset) - 1;
             let (start, piece) = &window.pieces[index];
-            return Some(Piece::Bytes(slice(piece, offset - start..u64::MAX)));
+            return Ok(Some(Piece::Bytes(slice(piece, offset - start..u64::MAX))));
         }
-        window.end.map(|end| match end {
+        Ok(window.end.map(|end| match end {
             Ok(()) => Piece::Bytes(Bytes::new()),
             Err(Interrupted::WriterVanished) => Piece::Lost,
-            Err(_) => Piece::Broken,
-        })
+            Err(why) => Piece::Broken(why),
+        }))
     }
 }
 

@@ -3,16 +3,20 @@
 //! An edge has one [`Store`], and takes a [`SiteCache`] from it for each site. Start reading at
 //! [`SiteCache::hit`], the whole way of a hit, then at `visit`, the way of all other requests.
 //! A reply that may be stored is read by a `fill`, which hands it to visitors through a `flight`.
+//! Both tiers are a `tier`; `disk` holds all that faces the host.
 //!
 //! Background work uses `tokio::task::spawn_local`, so call [`SiteCache::serve`] in a local runtime.
 
 mod body;
 mod budget;
 mod delivery;
+mod disk;
 mod eviction;
 mod exchange;
 mod fill;
 mod flight;
+mod flights;
+mod lookup;
 mod purges;
 mod record;
 mod site;
@@ -25,6 +29,7 @@ mod visit;
 
 use std::fmt;
 use std::hash::RandomState;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -37,6 +42,8 @@ pub use site::SiteCache;
 pub use status::outcome;
 
 use crate::budget::Budget;
+use crate::disk::Disk;
+use crate::flights::Flights;
 use crate::record::Entry;
 use crate::site::Tenants;
 use crate::stamps::Stamps;
@@ -77,7 +84,9 @@ pub struct Store(Arc<Shared>);
 
 struct Shared {
     memory: Tier<Arc<Entry>>,
+    disk: Option<Arc<Disk>>,
     budget: Arc<Budget>,
+    flights: Arc<Flights>,
     /// Keyed at random, so that no visitor can aim at another's place in a table.
     hasher: RandomState,
     stamps: Stamps,
@@ -85,14 +94,22 @@ struct Shared {
 }
 
 impl Store {
+    /// A disk that cannot be used is named in the log, and costs only hits. With a disk, this
+    /// starts threads, and waits up to 300 ms for the folder to be listed.
     pub fn new(config: Config) -> Self {
-        if config.disk.is_some() {
-            use std::io::Write;
-            let _ = writeln!(std::io::stderr(), "phoenix: this build caches in memory only");
-        }
+        let disk = config.disk.filter(|disk| disk.limit > 0).and_then(|disk| {
+            Disk::open(disk, config.memory)
+                .inspect_err(|error| {
+                    let _ = writeln!(io::stderr(), "phoenix: the disk cache is off: {error}");
+                })
+                .ok()
+        });
+        let budget = Budget::new(config.memory);
         Self(Arc::new(Shared {
             memory: Tier::new(config.memory),
-            budget: Budget::new(config.memory),
+            disk,
+            flights: Flights::new(budget.clone()),
+            budget,
             hasher: RandomState::new(),
             stamps: Stamps::new(),
             tenants: Tenants::default(),
@@ -103,6 +120,22 @@ impl Store {
     /// that shapes the origin's replies, and are found again only with both.
     pub fn site(&self, id: Digest, key: &Key, rules: Digest) -> SiteCache {
         SiteCache::new(self.0.clone(), id, key, rules)
+    }
+
+    /// The bytes that count against the memory limit.
+    pub fn memory_used(&self) -> u64 {
+        self.0.memory.used() + self.0.disk.as_ref().map_or(0, |disk| disk.index_memory())
+    }
+
+    /// The bytes that count against the disk limit.
+    pub fn disk_used(&self) -> u64 {
+        self.0.disk.as_ref().map_or(0, |disk| disk.used())
+    }
+}
+
+impl Shared {
+    fn largest_object(&self) -> u64 {
+        self.budget.largest_object().max(self.disk.as_ref().map_or(0, |disk| disk.largest_object()))
     }
 }
 

@@ -9,6 +9,7 @@ use http::HeaderMap;
 use secret::Digest;
 
 use crate::delivery::Content;
+use crate::tier::Id;
 
 /// What an entry costs beside its text: its structures, its slots in the tier's trees, and the
 /// allocator's own bytes for each.
@@ -23,6 +24,8 @@ pub(crate) struct Record {
     /// The request's values of the headers that the reply varies on.
     pub(crate) selector: Box<[u8]>,
     pub(crate) stored: Stored,
+    /// Random, and the same for as long as the body is: a 304 keeps it.
+    pub(crate) serial: u64,
     /// The site's purge number when the origin was asked.
     pub(crate) purge: u64,
     /// The edition of the purge log in which nothing was last found against it.
@@ -33,6 +36,8 @@ pub(crate) struct Record {
 pub(crate) struct Entry {
     pub(crate) record: Arc<Record>,
     pub(crate) body: Bytes,
+    /// Its place in the disk tier, if there is one.
+    pub(crate) on_disk: Option<Id>,
 }
 
 /// A reply that can answer a request, wherever its body is.

@@ -14,11 +14,12 @@ use parking_lot::Mutex;
 use secret::Digest;
 use tokio::sync::Semaphore;
 
+use crate::disk::{Disk, DiskKeys};
 use crate::purges::Purges;
 use crate::record::{Entry, Record};
 use crate::stamps::Stamp;
 use crate::status::Status;
-use crate::tier::Id;
+use crate::tier::{Id, MAX_HEAT};
 use crate::visit::Visit;
 use crate::{Body, Fetch, Shared};
 
@@ -38,6 +39,7 @@ pub(crate) struct Site {
     pub(crate) space: Digest,
     /// Of the id and key alone, so that an invalidation reaches entries made under other rules.
     seed: u64,
+    disk_keys: Option<DiskKeys>,
 }
 
 /// What all handles with one id and key share.
@@ -53,10 +55,13 @@ impl SiteCache {
     pub(crate) fn new(store: Arc<Shared>, id: Digest, key: &secret::Key, rules: Digest) -> Self {
         let key = key.derive("phoenix cache site", &[&id.0]);
         let name = Digest::of_parts("phoenix cache tenant", &[key.expose()]);
+        let owner = leading(&Digest::of_parts("phoenix cache owner", &[&id.0]).0);
+        let space = Digest::of_parts("phoenix cache space", &[&name.0, &rules.0]);
         Self(Arc::new(Site {
             tenant: store.tenants.get(name),
-            owner: leading(&Digest::of_parts("phoenix cache owner", &[&id.0]).0),
-            space: Digest::of_parts("phoenix cache space", &[&name.0, &rules.0]),
+            owner,
+            space,
+            disk_keys: store.disk.as_ref().map(|_| DiskKeys::new(&key, space, owner)),
             seed: leading(&name.0),
             store,
         }))
@@ -151,7 +156,7 @@ impl Site {
         }
     }
 
-    fn id_of(&self, record: &Record) -> Id {
+    pub(crate) fn id_of(&self, record: &Record) -> Id {
         self.variant(self.id(&record.key), record.stored.vary(), &record.selector)
     }
 
@@ -161,12 +166,41 @@ impl Site {
 
     pub(crate) fn in_memory(&self, id: Id, key: &Key, request: &HeaderMap) -> Option<Arc<Entry>> {
         let memory = &self.store.memory;
-        let (entry, _) = memory.get(id).or_else(|| {
+        let (entry, heat) = memory.get(id).or_else(|| {
             let (_, sibling) = memory.sibling(id)?;
             let vary = sibling.record.stored.vary();
             memory.get(self.variant(id, vary, &vary.select(request)))
         })?;
+        if let (true, Some(disk), Some(id)) = (heat < MAX_HEAT, &self.store.disk, entry.on_disk) {
+            disk.touch(id);
+        }
         entry.record.matches(&self.space, key, request).then_some(entry)
+    }
+
+    pub(crate) fn disk(&self) -> Option<(&Arc<Disk>, &DiskKeys)> {
+        self.store.disk.as_ref().zip(self.disk_keys.as_ref())
+    }
+
+    /// Makes a body that counts against the memory limit for as long as anyone reads it.
+    pub(crate) fn hold(&self, record: &Record, body: Vec<u8>) -> Bytes {
+        let weight = record.weight(body.len());
+        self.store.budget.hold(body, weight)
+    }
+
+    /// Keeps a validated reply, whose body came from either tier.
+    pub(crate) fn renew(&self, record: Arc<Record>, body: &Bytes, stamp: Stamp) {
+        let length = body.len() as u64;
+        match self.store.memory.peek(self.id_of(&record)) {
+            Some(entry) if entry.record.serial == record.serial => {
+                self.keep(record, entry.body.clone(), stamp)
+            }
+            None if length <= self.store.budget.largest_object() && self.can_buffer(length) => {
+                let body = self.hold(&record, body.to_vec());
+                self.keep(record, body, stamp);
+            }
+            // Another fill has brought a newer reply, or memory is short.
+            _ => {}
+        }
     }
 
     /// Whether memory that the tier does not count may grow by `more`.
@@ -178,7 +212,16 @@ impl Site {
     pub(crate) fn keep(&self, record: Arc<Record>, body: Bytes, stamp: Stamp) {
         let (id, weight) = (self.id_of(&record), record.weight(body.len()));
         if self.store.stamps.holds(stamp) {
-            self.store.memory.insert(id, self.owner, weight, Arc::new(Entry { record, body }));
+            let on_disk = self.disk().map(|(disk, keys)| {
+                self.store.memory.set_limit(self.store.budget.beside(disk.index_memory()));
+                keys.id(&record)
+            });
+            self.store.memory.insert(
+                id,
+                self.owner,
+                weight,
+                Arc::new(Entry { record, body, on_disk }),
+            );
             // An invalidation on another worker may have just missed it.
             if !self.store.stamps.holds(stamp) {
                 self.store.memory.remove(id);
@@ -189,11 +232,17 @@ impl Site {
     /// Drops whatever is stored in this record's place.
     pub(crate) fn discard(&self, record: &Record) {
         self.store.memory.remove(self.id_of(record));
+        if let Some((disk, keys)) = self.disk() {
+            disk.remove(keys, record);
+        }
     }
 
     fn invalidate(&self, url: &[u8]) {
         let hash = self.url_hash(url);
         self.store.stamps.invalidate(hash);
+        if let Some((disk, keys)) = self.disk() {
+            disk.remove_url(keys, url);
+        }
         self.store.memory.remove_url(hash);
     }
 }

@@ -15,6 +15,8 @@ pub(crate) enum Status {
     Method,
     OnlyIfCached,
     Stored(Forward),
+    /// It shared the reply to another visitor's request.
+    Collapsed(Forward),
     Revalidated(Forward),
     Passed(Forward, Option<Unstorable>),
 }
@@ -50,6 +52,7 @@ impl Status {
             Self::Method => fixed!("fwd=method"),
             Self::OnlyIfCached => fixed!("detail=only-if-cached"),
             Self::Stored(forward) => forwarded!(forward, "; stored"),
+            Self::Collapsed(forward) => forwarded!(forward, "; collapsed"),
             Self::Revalidated(forward) => forwarded!(forward, "; fwd-status=304"),
             Self::Passed(forward, None) => forwarded!(forward, ""),
             Self::Passed(forward, Some(reason)) => {

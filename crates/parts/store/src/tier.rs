@@ -28,7 +28,8 @@ pub(crate) struct Tier<V> {
     shards: Box<[Shard<V>]>,
     queues: Mutex<Queues>,
     used: AtomicU64,
-    limit: u64,
+    count: AtomicU64,
+    limit: AtomicU64,
 }
 
 /// Aligned so that two locks share no cache line.
@@ -68,11 +69,35 @@ pub(crate) fn index(hash: u64, size: usize) -> usize {
 impl<V: Clone> Tier<V> {
     pub(crate) fn new(limit: u64) -> Self {
         let shards = (0..SHARDS).map(|_| Shard(RwLock::default())).collect();
-        Self { shards, queues: Mutex::default(), used: AtomicU64::new(0), limit }
+        Self {
+            shards,
+            queues: Mutex::default(),
+            used: 0.into(),
+            count: 0.into(),
+            limit: limit.into(),
+        }
     }
 
     pub(crate) fn used(&self) -> u64 {
         self.used.load(Relaxed)
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.count.load(Relaxed)
+    }
+
+    /// Takes effect at the next insertion.
+    pub(crate) fn set_limit(&self, limit: u64) {
+        self.limit.store(limit, Relaxed);
+    }
+
+    pub(crate) fn has_url(&self, url: u64) -> bool {
+        self.shard(url).read().range(Id::of_url(url)).next().is_some()
+    }
+
+    /// Does not count as a use.
+    pub(crate) fn peek(&self, id: Id) -> Option<V> {
+        self.shard(id.url).read().get(&id).map(|slot| slot.value.clone())
     }
 
     /// Any object with the URL and form of `id`. They all have the same `vary`.
@@ -114,8 +139,32 @@ impl<V: Clone> Tier<V> {
             old.map_or((false, 0), |old| (old.place.is_proven(), old.heat.into_inner()));
         let place = queues.push(id, site, weight, proven);
         self.used.fetch_add(weight, Relaxed);
+        self.count.fetch_add(1, Relaxed);
         shard.insert(id, Slot { value, place, heat: heat.into() });
         gone
+    }
+
+    /// `None` if there is no such object.
+    pub(crate) fn update(&self, id: Id, change: impl FnOnce(&mut V)) -> Option<()> {
+        self.shard(id.url).write().get_mut(&id).map(|slot| change(&mut slot.value))
+    }
+
+    /// Sets room aside for an object that is not whole yet. Returns whether there was any, and
+    /// what was evicted.
+    pub(crate) fn reserve(&self, site: u64, bytes: u64) -> (bool, Vec<(Id, V)>) {
+        let (mut queues, mut gone) = (self.queues.lock(), Vec::new());
+        let granted = self.make_room(&mut queues, site, || bytes, &mut gone);
+        if granted {
+            queues.reserve(site, bytes);
+            self.used.fetch_add(bytes, Relaxed);
+        }
+        (granted, gone)
+    }
+
+    pub(crate) fn release(&self, site: u64, bytes: u64) {
+        let mut queues = self.queues.lock();
+        queues.release(site, bytes);
+        self.used.fetch_sub(bytes, Relaxed);
     }
 
     pub(crate) fn contains(&self, id: Id) -> bool {
@@ -145,10 +194,11 @@ impl<V: Clone> Tier<V> {
     ) -> bool {
         // Bounds the work under the lock when every object is hot.
         let mut reprieves = 1024;
-        if needed() > self.limit {
+        let limit = self.limit.load(Relaxed);
+        if needed() > limit {
             return false;
         }
-        while self.used() + needed() > self.limit {
+        while self.used() + needed() > limit {
             let Some(id) = queues.candidate(site) else { return false };
             let mut shard = self.shard(id.url).write();
             let Some(slot) = shard.get_mut(&id) else { return false };
@@ -175,6 +225,7 @@ impl<V: Clone> Tier<V> {
     fn forget(&self, queues: &mut Queues, place: Place) {
         queues.remove(place);
         self.used.fetch_sub(place.weight, Relaxed);
+        self.count.fetch_sub(1, Relaxed);
     }
 
     fn shard(&self, url: u64) -> &RwLock<BTreeMap<Id, Slot<V>>> {
@@ -193,7 +244,7 @@ mod tests {
     fn fill(tier: &Tier<()>, site: u64, urls: std::ops::Range<u64>) {
         for url in urls {
             tier.insert(id(url), site, 1, ());
-            assert!(tier.used() <= tier.limit);
+            assert!(tier.used() <= 100);
         }
     }
 

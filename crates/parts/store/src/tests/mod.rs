@@ -1,5 +1,7 @@
 //! The store as the edge uses it, against an origin whose replies the tests write.
 
+mod collapsing;
+mod host;
 mod replies;
 
 use std::cell::{Cell, RefCell};
