@@ -40,4 +40,16 @@ LOADS = [
     Load("hit-100k", "hit, 100 KiB", wrk, 1.4, kib=100),
     Load("hit-h2", "hit, 1 KiB, HTTP/2", h2load, 1.3, judged_against=("nginx",)),
     Load("uncacheable", "uncacheable, 1 KiB", wrk, 1.0, cacheable=False),
+    Load(
+        "hit-disk",
+        "hit from disk, 100 KiB",
+        wrk,
+        0.8,
+        judged_against=("nginx",),
+        peers=("nginx",),
+        kib=100,
+        objects=1000,
+        # Room for one object in a hundred, so that moving them up is paid for too.
+        phoenix_edge='cache = { memory = "1MiB", disk = "1GiB" }',
+    ),
 ]

@@ -8,6 +8,7 @@ use notation::file;
 use owner::{Contact, Home, Session};
 
 use crate::failure::Failure;
+use crate::output::log;
 
 #[derive(Debug)]
 pub(crate) struct State(PathBuf);
@@ -69,6 +70,15 @@ impl State {
         let folder = self.0.join(name);
         file::create_private_folder(&folder).map_err(|error| self.unusable(error))?;
         Ok(folder)
+    }
+
+    /// The disk tier's folder, if one is wanted and can be had. Its lack costs only hits.
+    pub(crate) fn cache_folder(&self, settings: &edge::Settings) -> Option<PathBuf> {
+        let folder = Some(self.0.join("cache")).filter(|_| settings.cache.disk.0 > 0)?;
+        let made = file::create_private_folder(&folder).inspect_err(|error| {
+            log(format!("the disk cache is off: cannot make {}: {error}", folder.display()));
+        });
+        made.ok().map(|()| folder)
     }
 
     /// Makes the folder, and keeps other servers out of it while the returned file is open.

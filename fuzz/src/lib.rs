@@ -1,6 +1,7 @@
 //! Fuzz targets, one a module. Each has `run`, which must not panic whatever its input, and
 //! `seeds`, the well-formed inputs that mutation starts from. README.md says how to add one.
 
+pub mod cached_reply;
 pub mod config;
 pub mod domain;
 pub mod evidence;
@@ -44,6 +45,7 @@ macro_rules! targets {
 }
 
 targets! {
+    cached_reply,
     config,
     domain,
     evidence,

@@ -20,6 +20,7 @@ pub(super) async fn run(member: Member) -> Result<(), Failure> {
     let setup = edge::Setup {
         settings: super::settings(&member)?,
         listeners: edge::Listeners { listen: member.setup().listeners(LISTEN)? },
+        cache_folder: member.setup().folders.first().cloned(),
         clock,
         simulated: true,
         attester: std::sync::Arc::new(member.clone()),

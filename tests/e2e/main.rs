@@ -7,6 +7,8 @@
 mod harness;
 
 mod bad_requests;
+mod cache_crowds;
+mod cache_disk;
 mod caching;
 mod clients;
 mod config;
@@ -18,6 +20,7 @@ mod lifecycle;
 mod origin_login;
 mod origins;
 mod proxying;
+mod purging;
 mod randomness;
 mod secrecy;
 mod tenants;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clock::Clock;
@@ -26,6 +27,7 @@ pub(super) struct Machine {
     settings: edge::Settings,
     listeners: Listeners,
     timing: Timing,
+    folders: Vec<PathBuf>,
     _lock: File,
 }
 
@@ -67,9 +69,10 @@ impl Machine {
         // The push comes first, so that the edge never serves what an earlier run left.
         let pushed = publisher.push(config.sites).await?;
         let settings = keyserver::Settings { provisioners };
+        let folders = Vec::from_iter(state.cache_folder(&config.edge));
         let setups = [
             (Role::Keyserver, members::setup(&settings, Vec::new(), Vec::new())),
-            (Role::Edge, edge_setup(&config.edge, &listeners)),
+            (Role::Edge, edge_setup(&config.edge, &listeners, &folders)),
         ];
         let setups = setups.map(|(role, setup)| (role, timing.add_to(setup)));
         let conclave = Conclave::start(&manifests[1], &root, setups).await?;
@@ -82,6 +85,7 @@ impl Machine {
             settings: config.edge,
             listeners,
             timing,
+            folders,
             _lock: lock,
         })
     }
@@ -104,7 +108,10 @@ impl Machine {
         self.timing.reload(config.time.as_ref());
         let pushed = self.publisher.push(config.sites).await?;
         self.conclave
-            .reload(Role::Edge, self.timing.add_to(edge_setup(&config.edge, &self.listeners)))
+            .reload(
+                Role::Edge,
+                self.timing.add_to(edge_setup(&config.edge, &self.listeners, &self.folders)),
+            )
             .await?;
         self.settings = config.edge;
         self.publisher.await_live(pushed).await
@@ -131,6 +138,6 @@ impl Machine {
     }
 }
 
-fn edge_setup(settings: &edge::Settings, listeners: &Listeners) -> Setup {
-    members::setup(settings, listeners.clone(), Vec::new())
+fn edge_setup(settings: &edge::Settings, listeners: &Listeners, folders: &[PathBuf]) -> Setup {
+    members::setup(settings, listeners.clone(), folders.to_vec())
 }

@@ -15,8 +15,6 @@ use crate::{Demand, Options, Ttl, Vary};
 
 static CDN_CACHE_CONTROL: HeaderName = HeaderName::from_static("cdn-cache-control");
 const MAX_HEURISTIC_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
-/// How long past its lifetime a reply stands in for an unreachable origin, unless it says.
-const UNREACHABLE_GRACE: u32 = 60;
 const MAX_HEADER_BYTES: usize = 64 * 1024;
 const MAX_HEADERS: usize = 1024;
 
@@ -27,7 +25,7 @@ pub struct Freshness {
     born: Time,
     lifetime: u32,
     while_revalidating: u32,
-    if_error: Option<u32>,
+    if_error: u32,
     never_stale: bool,
     /// It may answer a request with `Authorization` (section 3.5).
     public: bool,
@@ -63,13 +61,6 @@ pub enum Reuse {
     Validate,
     /// It is fresh, but this request wants the origin asked.
     Refused,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    Unreachable,
-    /// 500, 502, 503 or 504.
-    ServerError,
 }
 
 impl Freshness {
@@ -150,7 +141,7 @@ impl Freshness {
             born: if forced { sent } else { latest.min(sent - span(age.unwrap_or(0))) },
             lifetime: if malformed_age && !forced { 0 } else { lifetime },
             while_revalidating: said.stale_while_revalidate.unwrap_or(0),
-            if_error: said.stale_if_error,
+            if_error: said.stale_if_error.unwrap_or(0),
             // s-maxage implies proxy-revalidate (5.2.2.10), but an origin that sends it beside a
             // stale-* directive has given the leave that section 4.2.4 asks for.
             never_stale: said.must_revalidate
@@ -162,7 +153,7 @@ impl Freshness {
             immutable: said.immutable,
         };
         let of_use = freshness.is_current(sent)
-            || freshness.is_within(freshness.if_error.unwrap_or(0), sent)
+            || freshness.is_within(freshness.if_error, sent)
             || (code == 200 && (reply.contains_key(ETAG) || reply.contains_key(LAST_MODIFIED)));
         refuse(!of_use, Unstorable::Expired)?;
         Ok(freshness)
@@ -174,7 +165,7 @@ impl Freshness {
             born: now,
             lifetime: 0,
             while_revalidating: 0,
-            if_error: None,
+            if_error: 0,
             never_stale: true,
             public: false,
             immutable: false,
@@ -216,24 +207,14 @@ impl Freshness {
         }
     }
 
-    /// Whether it may be served when validation fails (section 4.2.4, RFC 5861 section 4).
-    pub fn stands_in(&self, demand: &Demand, failure: Failure, now: Time) -> bool {
-        let unasked = match failure {
-            Failure::Unreachable if self.lifetime > 0 => UNREACHABLE_GRACE,
-            _ => 0,
-        };
-        let allowed = self.if_error.max(demand.directives.stale_if_error).unwrap_or(unasked);
+    /// Whether it may be served when the origin fails (RFC 5861 section 4).
+    pub fn stands_in(&self, demand: &Demand, now: Time) -> bool {
+        let allowed = self.if_error.max(demand.directives.stale_if_error.unwrap_or(0));
         !demand.directives.no_cache && self.is_within(allowed, now)
     }
 
     fn is_within(&self, staleness: u32, now: Time) -> bool {
         !self.never_stale && staleness > 0 && self.age(now) < span(self.lifetime) + span(staleness)
-    }
-}
-
-impl Failure {
-    pub fn of(status: StatusCode) -> Option<Self> {
-        matches!(status.as_u16(), 500 | 502..=504).then_some(Self::ServerError)
     }
 }
 
@@ -364,18 +345,17 @@ mod tests {
 
     #[test]
     fn a_stale_reply_stands_in_only_within_its_leave() {
-        for (control, failure, age, expected) in [
-            ("max-age=10", Failure::Unreachable, 69, true),
-            ("max-age=10", Failure::Unreachable, 70, false),
-            ("max-age=10", Failure::ServerError, 11, false),
-            ("max-age=10, stale-if-error=0", Failure::Unreachable, 11, false),
-            ("max-age=10, stale-if-error=99", Failure::ServerError, 100, true),
-            ("max-age=10, stale-if-error=99, must-revalidate", Failure::Unreachable, 11, false),
-            ("s-maxage=10", Failure::Unreachable, 11, false),
-            ("max-age=0", Failure::Unreachable, 1, false),
+        for (control, asked, age, expected) in [
+            ("max-age=10", "", 11, false),
+            ("max-age=10", "stale-if-error=5", 14, true),
+            ("max-age=10, stale-if-error=90", "", 99, true),
+            ("max-age=10, stale-if-error=90", "", 100, false),
+            ("max-age=10, stale-if-error=90", "no-cache", 11, false),
+            ("max-age=10, stale-if-error=90, must-revalidate", "", 11, false),
+            ("s-maxage=10", "stale-if-error=5", 11, false),
         ] {
-            let stands_in = stored(control).stands_in(&demand(""), failure, later(age));
-            assert_eq!(stands_in, expected, "{control}");
+            let demand = demand(&format!("cache-control: {asked}"));
+            assert_eq!(stored(control).stands_in(&demand, later(age)), expected, "{control}");
         }
     }
 }

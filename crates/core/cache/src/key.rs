@@ -19,10 +19,18 @@ impl Key {
     pub fn new(uri: &Uri, headers: &HeaderMap, options: &Options) -> Self {
         let authority = authority(uri, headers);
         let target = uri.path_and_query().map_or(0, |target| target.as_str().len());
-        let mut bytes = Vec::with_capacity(2 * authority.len() + target + 20);
-        write_url(&mut bytes, authority, uri.path(), options.keyed_query(uri.query()).as_deref());
+        let mut bytes =
+            Vec::with_capacity(2 * authority.len() + target + options.partition.len() + 24);
+        write_url(
+            &mut bytes,
+            bare_host(authority),
+            uri.path(),
+            options.keyed_query(uri.query()).as_deref(),
+        );
         let url_length = bytes.len();
 
+        bytes.extend_from_slice(&(options.partition.len() as u64).to_be_bytes());
+        bytes.extend_from_slice(&options.partition);
         // The origin sees the port and the spelling, and may put them in its reply. No header
         // value holds a line break, so the fields cannot run into each other.
         bytes.extend_from_slice(authority);
@@ -82,8 +90,8 @@ pub(crate) fn bare_host(authority: &[u8]) -> &[u8] {
     host.strip_suffix(b".").unwrap_or(host)
 }
 
-fn write_url(bytes: &mut Vec<u8>, authority: &[u8], path: &str, query: Option<&str>) {
-    bytes.extend(bare_host(authority).iter().map(u8::to_ascii_lowercase));
+fn write_url(bytes: &mut Vec<u8>, host: &[u8], path: &str, query: Option<&str>) {
+    bytes.extend(host.iter().map(u8::to_ascii_lowercase));
     bytes.push(b'\n');
     bytes.extend_from_slice(path.as_bytes());
     if let Some(query) = query {
@@ -173,6 +181,14 @@ mod tests {
             ["host: a.test", "host: A.test.:81"].map(|host| key("/", host, &Options::default()));
         assert_eq!(plain.url(), odd.url());
         assert_ne!(plain.form(), odd.form());
+    }
+
+    #[test]
+    fn a_partition_makes_another_form_of_the_same_url() {
+        let [one, other] = [vec![], vec![0]]
+            .map(|partition| key("/", "", &Options { partition, ..Options::default() }));
+        assert_eq!(one.url(), other.url());
+        assert_ne!(one.form(), other.form());
     }
 
     #[test]

@@ -20,7 +20,7 @@ mod vary;
 
 pub use answer::Answer;
 pub use demand::{Demand, Handling};
-pub use freshness::{Failure, Freshness, Reuse, Unstorable};
+pub use freshness::{Freshness, Reuse, Unstorable};
 pub use key::{Key, invalidated_urls};
 pub use options::{KeyRule, Options, Query, Ttl};
 pub use purge::{Purge, PurgeLog, Purged, Target};

@@ -16,6 +16,8 @@ pub struct Options {
     /// The encoding that the caller gives the reply, so that each form is stored apart. Any label
     /// but `""` stands in for `Accept-Encoding` in the reply's `Vary`.
     pub variant: &'static str,
+    /// Requests with different bytes here share no entry. Purges and unsafe methods reach them all.
+    pub partition: Vec<u8>,
 }
 
 /// How long a success or a permanent redirect stays fresh. `private` and `no-store` always hold.

@@ -70,7 +70,7 @@ impl PurgeLog {
         self.latest
     }
 
-    /// Takes the whole log or any part of it, any number of times. A reply that carries a number
+    /// Takes the whole log, or additions in their order, any number of times. A reply that carries a number
     /// below `floor` counts as purged, so purges up to `floor` are forgotten.
     pub fn extend(&mut self, floor: u64, purges: &[Purge]) {
         if floor > self.floor {
@@ -86,7 +86,8 @@ impl PurgeLog {
             }
             self.prefix_lengths = self.prefixes.keys().map(Vec::len).collect();
         }
-        for purge in purges.iter().filter(|purge| purge.number > self.floor) {
+        let seen = self.latest;
+        for purge in purges.iter().filter(|purge| purge.number > seen) {
             self.latest = self.latest.max(purge.number);
             let scope = |host: &Option<String>, query: Option<&str>| Scope {
                 host: host.as_ref().map(|host| bare_host(host.as_bytes()).to_ascii_lowercase()),

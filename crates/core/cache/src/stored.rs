@@ -153,10 +153,13 @@ impl Stored {
     /// The stored headers as a 304 updates them (section 3.2), with no cookie.
     pub fn updated(&self, not_modified: &HeaderMap) -> HeaderMap {
         // These describe the stored bytes, which may be a compressed form of the origin's.
-        let fixed = [CONTENT_LENGTH, CONTENT_ENCODING, CONTENT_RANGE, ETAG];
+        let fixed = |name: &HeaderName| {
+            [CONTENT_LENGTH, CONTENT_ENCODING, CONTENT_RANGE, ETAG].contains(name)
+                || matches!(name.as_str(), "content-md5" | "content-digest" | "repr-digest")
+        };
         let mut headers = HeaderMap::with_capacity(self.fields.len());
         for (name, value) in self.fields() {
-            let replaced = not_modified.contains_key(name) && !fixed.contains(name) && name != VARY;
+            let replaced = not_modified.contains_key(name) && !fixed(name) && name != VARY;
             if !replaced && name != DATE {
                 headers.append(name, value.clone());
             }
@@ -170,7 +173,7 @@ impl Stored {
                 });
             let unstored =
                 name != AGE && name != CONNECTION && NEVER_STORED.contains(&name.as_str());
-            if !known && !unstored && !fixed.contains(name) {
+            if !known && !unstored && !fixed(name) {
                 headers.append(name, value.clone());
             }
         }

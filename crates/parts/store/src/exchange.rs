@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use cache::{ContentRange, Demand, Failure, Freshness, Purged, Reuse, Stored, Unstorable};
+use cache::{ContentRange, Demand, Freshness, Purged, Reuse, Stored, Unstorable};
 use http::header::{CONTENT_LENGTH, CONTENT_RANGE, TRANSFER_ENCODING};
 use http::response::Parts;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
@@ -69,14 +69,13 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         };
 
         let fetched = self.fetch.fetch(request).await;
-        let failure = match &fetched {
-            Ok(response) => Failure::of(response.status()),
-            Err(error) => F::allows_stale(error).then_some(Failure::Unreachable),
+        // RFC 5861 section 4.
+        let failed = match &fetched {
+            Ok(response) => matches!(response.status().as_u16(), 500 | 502..=504),
+            Err(error) => F::allows_stale(error),
         };
-        let unshared = failure.map_or(Outcome::Unshared, Outcome::Failed);
-        if let Some(stale) =
-            stale.take_if(|stale| failure.is_some_and(|f| self.may_stand_in(stale, f)))
-        {
+        let unshared = if failed { Outcome::Failed } else { Outcome::Unshared };
+        if let Some(stale) = stale.take_if(|stale| failed && self.may_stand_in(stale)) {
             end(lead, unshared);
             return Ok(Exchanged::Failed(stale));
         }
@@ -120,7 +119,7 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         // Section 4.3.3. A visitor cannot evict a fresh reply by asking for a private one.
         let why = judged.err();
         if let Some(stale) = stale
-            && failure.is_none()
+            && !failed
             && !why.is_some_and(|why| why.is_personal() || why == Unstorable::Status)
             && !self.is_fresh(&stale.record)
         {
@@ -146,8 +145,8 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         request
     }
 
-    pub(crate) fn may_stand_in(&self, stale: &Found, failure: Failure) -> bool {
-        stale.record.stored.freshness().stands_in(&self.demand, failure, self.now)
+    pub(crate) fn may_stand_in(&self, stale: &Found) -> bool {
+        stale.record.stored.freshness().stands_in(&self.demand, self.now)
             && self.site.tenant.purges.judge(&stale.record, &self.options) != Purged::Hard
     }
 

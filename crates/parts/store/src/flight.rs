@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use cache::Failure;
+
 use clock::Time;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
@@ -33,16 +33,13 @@ pub(crate) struct Flight {
 #[derive(Clone)]
 pub(crate) enum Outcome {
     /// A storable reply, which each follower must still check against its own request.
-    Filling {
-        record: Arc<Record>,
-        stamp: Stamp,
-        sent: Time,
-    },
+    Filling { record: Arc<Record>, stamp: Stamp, sent: Time },
     /// The stored reply is fresh again.
     Validated,
     /// The reply was for the leader alone.
     Unshared,
-    Failed(Failure),
+    /// The origin is down, slow or in error.
+    Failed,
     /// The leader's visitor left before the origin answered.
     LeaderVanished,
 }

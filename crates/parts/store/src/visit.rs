@@ -50,7 +50,7 @@ enum Followed {
     /// The reply is another variant, and shows which headers tell them apart.
     Varies(Vary),
     LookAgain,
-    Failed(cache::Failure),
+    Failed,
     AskAlone,
 }
 
@@ -110,10 +110,10 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
                 (Followed::Shared(found, status), _) => return Ok(self.respond(found, status)),
                 (Followed::Varies(names), _) => vary = Some(names),
                 (Followed::LookAgain, _) => {}
-                (Followed::Failed(failure), Some(stale)) if self.may_stand_in(&stale, failure) => {
+                (Followed::Failed, Some(stale)) if self.may_stand_in(&stale) => {
                     return Ok(self.respond(stale, Status::StaleAfterError));
                 }
-                (Followed::Failed(_) | Followed::AskAlone, stale) => break (stale, forward, None),
+                (Followed::Failed | Followed::AskAlone, stale) => break (stale, forward, None),
             }
         };
         self.forward(stale, forward, lead).await
@@ -125,7 +125,7 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         let (record, stamp, sent) = match reader.flight.outcome().await {
             Outcome::Filling { record, stamp, sent } => (record, stamp, sent),
             Outcome::Validated | Outcome::LeaderVanished => return Followed::LookAgain,
-            Outcome::Failed(failure) => return Followed::Failed(failure),
+            Outcome::Failed => return Followed::Failed,
             Outcome::Unshared => return Followed::AskAlone,
         };
         if record.space != site.space || record.key != self.key {

@@ -45,6 +45,8 @@ pub struct Setup {
     /// The settings now, and after each reload.
     pub settings: watch::Receiver<Settings>,
     pub listeners: Listeners,
+    /// Where the cache's disk tier is, if the settings give it a size.
+    pub cache_folder: Option<std::path::PathBuf>,
     pub clock: Clock,
     /// Whether the platform is `sim`, which the demo page then says.
     pub simulated: bool,
@@ -82,14 +84,16 @@ type Workers = FuturesUnordered<oneshot::Receiver<io::Result<()>>>;
 /// Calls `ready` once the first sites are being served. After `stop` it takes no more connections,
 /// and returns when the requests in progress are answered or `timeouts.drain` has passed.
 pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io::Result<()> {
-    let Setup { mut settings, listeners, clock, simulated, attester, keyserver } = setup;
+    let Setup { mut settings, listeners, cache_folder, clock, simulated, attester, keyserver } =
+        setup;
     let first = settings.borrow_and_update().clone();
+    let disk = cache_folder.map(|folder| store::DiskConfig { folder, limit: first.cache.disk.0 });
     let edge = Arc::new(Edge {
         clock,
         simulated,
         witness: evidence::Witness::new(attester),
         link: keyserver,
-        store: Store::new(store::Config { memory: first.cache.memory.0, disk: None }),
+        store: Store::new(store::Config { memory: first.cache.memory.0, disk }),
         settings: watch::Sender::new(Arc::new(first)),
         sites: watch::Sender::default(),
         desks: Mutex::default(),

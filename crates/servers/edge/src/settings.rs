@@ -30,6 +30,8 @@ pub struct Settings {
 #[serde(default, deny_unknown_fields)]
 pub struct CacheSizes {
     pub memory: Size,
+    /// Zero for no disk tier.
+    pub disk: Size,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +101,7 @@ impl Default for Settings {
 
 impl Default for CacheSizes {
     fn default() -> Self {
-        Self { memory: Size::mib(256) }
+        Self { memory: Size::mib(256), disk: Size(0) }
     }
 }
 

@@ -32,7 +32,8 @@ const ALLOWED: &[c_long] = &[
     // Files, which Landlock confines.
     SYS_faccessat, SYS_faccessat2, SYS_fallocate, SYS_fchmod, SYS_fdatasync, SYS_flock, SYS_fstat,
     SYS_fstatfs, SYS_fsync, SYS_ftruncate, SYS_getdents64, SYS_linkat, SYS_mkdirat, SYS_newfstatat,
-    SYS_openat, SYS_readlinkat, SYS_renameat2, SYS_statfs, SYS_statx, SYS_unlinkat,
+    SYS_openat, SYS_openat2, SYS_readlinkat, SYS_renameat2, SYS_statfs, SYS_statx,
+    SYS_unlinkat,
     // Sockets that it already has.
     SYS_accept, SYS_accept4, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_recvfrom,
     SYS_recvmmsg, SYS_recvmsg, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown,

@@ -70,6 +70,7 @@ impl Rig {
         let settings = watch::Sender::new(settings(text));
         let linked = keyserver.clone();
         let setup = Setup {
+            cache_folder: None,
             settings: settings.subscribe(),
             listeners: Listeners { listen: vec![listener] },
             clock: clock.clone(),
