@@ -7,6 +7,7 @@
 mod harness;
 
 mod bad_requests;
+mod cache_conformance;
 mod cache_crowds;
 mod cache_disk;
 mod caching;

@@ -55,6 +55,13 @@ impl Status {
             Self::Collapsed(forward) => forwarded!(forward, "; collapsed"),
             Self::Revalidated(forward) => forwarded!(forward, "; fwd-status=304"),
             Self::Passed(forward, None) => forwarded!(forward, ""),
+            // The two reasons that whole applications give need no allocation.
+            Self::Passed(forward, Some(Unstorable::NoStore)) => {
+                forwarded!(forward, "; detail=no-store")
+            }
+            Self::Passed(forward, Some(Unstorable::Private)) => {
+                forwarded!(forward, "; detail=private")
+            }
             Self::Passed(forward, Some(reason)) => {
                 let start = forwarded!(forward, "; detail=");
                 let text = [start.as_bytes(), reason.as_str().as_bytes()].concat();
