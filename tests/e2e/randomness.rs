@@ -51,3 +51,23 @@ fn with_the_kernels_randomness_fixed_two_runs_make_different_keys_and_tls_random
     }
     assert!(host.has_lied_about_chance());
 }
+
+/// This is why hardware needs RDRAND, and it shows that the host here really has all else in hand.
+#[test]
+fn rdrand_alone_keeps_keys_apart_and_without_it_the_host_decides_them() {
+    if let Err(cause) = conclave::check_randomness() {
+        return fixtures::skip(&cause);
+    }
+    let folder = Setup::new();
+    let host = LyingHost::new(&folder);
+    host.fix_randomness();
+    host.turn_off_jitter();
+    let key = |cpu_mask: &str| {
+        let setup = host.under(&Setup::new()).env("OPENSSL_ia32cap", cpu_mask);
+        let command = setup.command(&["timeserver", "--state", "state", "--listen", "127.0.0.1:0"]);
+        Phoenix::start(&setup, command).line_after("key = ")
+    };
+    let (all, no_rdrand) = ("~0x0", "~0x4000000000000000");
+    assert_ne!(key(all), key(all));
+    assert_eq!(key(no_rdrand), key(no_rdrand));
+}

@@ -20,7 +20,7 @@
 enum { OTHER, PROVISIONER, KEYSERVER, EDGE };
 
 static volatile struct {
-    int64_t seconds_back, frozen, fixed_random;
+    int64_t seconds_back, frozen, fixed_random, no_jitter;
     // How often each kind of process was lied to.
     int64_t clock_lies[4], random_lies[4];
 } *dials;
@@ -89,6 +89,16 @@ long syscall(long number, ...) {
     return real_syscall(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
+// AWS-LC takes no CPU jitter on a machine that has this device.
+static const char *disguise(const char *path) {
+    return !strcmp(path, "/dev/sysgenid") && dials->no_jitter ? DIALS : path;
+}
+
+int lying_stat(const char *path, void *facts) __asm__("stat");
+int lying_stat(const char *path, void *facts) {
+    return real_syscall(SYS_newfstatat, AT_FDCWD, disguise(path), facts, 0);
+}
+
 int open(const char *path, int flags, ...) {
     va_list rest;
     va_start(rest, flags);
@@ -96,7 +106,7 @@ int open(const char *path, int flags, ...) {
     va_end(rest);
     int is_random = !strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random");
     if (is_random && dials->fixed_random) path = "/dev/zero";
-    return real_syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+    return real_syscall(SYS_openat, AT_FDCWD, disguise(path), flags, mode);
 }
 
 int open64(const char *path, int flags, ...) __attribute__((alias("open")));

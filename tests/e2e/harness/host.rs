@@ -17,8 +17,9 @@ pub struct LyingHost {
 const SECONDS_BACK: u64 = 0;
 const FROZEN: u64 = 1;
 const FIXED_RANDOM: u64 = 2;
-const CLOCK_LIES: u64 = 3;
-const RANDOM_LIES: u64 = 7;
+const NO_JITTER: u64 = 3;
+const CLOCK_LIES: u64 = 4;
+const RANDOM_LIES: u64 = 8;
 
 impl LyingHost {
     /// It tells the truth until a dial is turned.
@@ -48,6 +49,11 @@ impl LyingHost {
     /// `getrandom`, `getentropy` and `/dev/urandom` give only zeros.
     pub fn fix_randomness(&self) {
         self.turn(FIXED_RANDOM, 1);
+    }
+
+    /// Not for members, whose sandbox hides the device that this fakes.
+    pub fn turn_off_jitter(&self) {
+        self.turn(NO_JITTER, 1);
     }
 
     pub fn has_lied_about_time(&self) -> bool {
