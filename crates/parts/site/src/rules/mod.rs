@@ -18,7 +18,8 @@ pub use action::{
 };
 pub use condition::{Match, Visit};
 use notation::{List, Period, Size};
-pub use plan::{Answer, Edits, Plan};
+pub use pattern::Network;
+pub use plan::{Answer, Edits, Plan, error_page};
 use serde::{Deserialize, Serialize};
 pub use template::Template;
 

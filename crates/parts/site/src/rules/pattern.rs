@@ -31,7 +31,7 @@ pub(super) struct Method(http::Method);
 
 /// An IP address, or a network in CIDR form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Network(IpNet);
+pub struct Network(IpNet);
 
 impl PathPattern {
     /// Returns what the last `*` stood for.
@@ -114,7 +114,7 @@ impl FromStr for Method {
 }
 
 impl Network {
-    pub(super) fn contains(self, client: IpAddr) -> bool {
+    pub fn contains(self, client: IpAddr) -> bool {
         self.0.contains(&client.to_canonical())
     }
 }

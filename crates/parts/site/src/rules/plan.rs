@@ -96,12 +96,7 @@ impl<'a> Plan<'a> {
 
     /// For an error from the edge or from the origin.
     pub fn error_page(&self, status: StatusCode) -> Option<Page> {
-        let wanted = [Statuses::One(status.as_u16()), Statuses::Class(status.as_u16() / 100)];
-        let mut latest_first =
-            self.matched.iter().rev().map(|&index| &self.rules[index].error_pages);
-        latest_first
-            .find_map(|pages| wanted.iter().find_map(|statuses| pages.get(statuses)))
-            .copied()
+        error_page(self.rules, &self.matched, status)
     }
 
     fn apply(&mut self, index: usize, rule: &'a Rule, visit: &Visit<'_>, rest: &[u8]) {
@@ -130,7 +125,18 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// [`Plan::error_page`], for a caller that has kept only which rules `matched`.
+pub fn error_page(rules: &[Rule], matched: &[usize], status: StatusCode) -> Option<Page> {
+    let wanted = [Statuses::One(status.as_u16()), Statuses::Class(status.as_u16() / 100)];
+    let mut latest_first = matched.iter().rev().map(|&index| &rules[index].error_pages);
+    latest_first.find_map(|pages| wanted.iter().find_map(|statuses| pages.get(statuses))).copied()
+}
+
 impl Edits {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn apply(&self, headers: &mut HeaderMap) {
         for (name, edit) in &self.0 {
             // A map fails only past 32,768 fields, far more than any head may have.
