@@ -10,6 +10,7 @@ pub mod key_file;
 pub mod origin_url;
 pub mod policy_file;
 pub mod proof;
+pub mod proxy_header;
 pub mod quantity;
 pub mod reply;
 pub mod roughtime;
@@ -54,6 +55,7 @@ targets! {
     origin_url,
     policy_file,
     proof,
+    proxy_header,
     quantity,
     reply,
     roughtime,

@@ -4,7 +4,7 @@ use conclave::Member;
 use manifest::Role;
 use protocol::keyserver::Keyserver;
 
-use super::LISTEN;
+use super::{ADMIN, HTTP, LISTEN};
 use crate::failure::Failure;
 
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
@@ -17,9 +17,14 @@ pub(super) async fn run(member: Member) -> Result<(), Failure> {
             async move { caller.connect(Role::Keyserver).await }
         })
     };
+    let named = |name| member.setup().listeners(name);
     let setup = edge::Setup {
         settings: super::settings(&member)?,
-        listeners: edge::Listeners { listen: member.setup().listeners(LISTEN)? },
+        listeners: edge::Listeners {
+            listen: named(LISTEN)?,
+            http: named(HTTP)?,
+            admin: named(ADMIN)?,
+        },
         cache_folder: member.setup().folders.first().cloned(),
         clock,
         simulated: true,

@@ -30,6 +30,8 @@ pub(crate) enum Process {
 pub(crate) type Listeners = Vec<(String, Arc<TcpListener>)>;
 
 pub(crate) const LISTEN: &str = "listen";
+pub(crate) const HTTP: &str = "http";
+pub(crate) const ADMIN: &str = "admin";
 const SETTINGS: Format = Format::new("member's settings", 1);
 
 pub(crate) fn run(process: Process) -> ExitCode {

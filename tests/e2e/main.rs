@@ -6,6 +6,7 @@
 
 mod harness;
 
+mod access_log;
 mod bad_requests;
 mod cache_conformance;
 mod cache_crowds;
@@ -16,7 +17,9 @@ mod config;
 mod crashes;
 mod failover;
 mod files;
+mod floods;
 mod http2;
+mod large_bodies;
 mod lifecycle;
 mod origin_login;
 mod origins;

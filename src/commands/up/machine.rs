@@ -15,7 +15,7 @@ use super::publisher::Publisher;
 use super::{listen, welcome};
 use crate::config::Config;
 use crate::failure::Failure;
-use crate::members::{self, LISTEN, Listeners};
+use crate::members::{self, ADMIN, HTTP, LISTEN, Listeners};
 use crate::output::log;
 use crate::state::State;
 use crate::time::Timing;
@@ -37,8 +37,11 @@ const GRACE: Duration = Duration::from_secs(2);
 impl Machine {
     pub(super) async fn start(config: Config, state: &State) -> Result<Self, Failure> {
         let (lock, home) = (state.lock()?, state.home());
-        let addresses: Vec<SocketAddr> = config.edge.listen.iter().map(|listen| listen.0).collect();
-        let listeners = listen::bind(LISTEN, &addresses)?;
+        let mut listeners = Listeners::new();
+        for (name, addresses) in addresses(&config.edge) {
+            let addresses: Vec<SocketAddr> = addresses.iter().map(|address| address.0).collect();
+            listeners.extend(listen::bind(name, &addresses)?);
+        }
 
         let timing = Timing::start(config.time, &home)?;
 
@@ -101,9 +104,11 @@ impl Machine {
 
     /// Returns once the edge serves the new sites.
     pub(super) async fn reload(&mut self, mut config: Config) -> Result<(), Failure> {
-        if config.edge.listen != self.settings.listen {
+        if addresses(&config.edge) != addresses(&self.settings) {
             log("the addresses to listen on change only with a restart; all else is reloaded");
             config.edge.listen = self.settings.listen.clone();
+            config.edge.http = self.settings.http.clone();
+            config.edge.admin = self.settings.admin.clone();
         }
         self.timing.reload(config.time.as_ref());
         let pushed = self.publisher.push(config.sites).await?;
@@ -136,6 +141,10 @@ impl Machine {
         let stopped = self.conclave.stop(self.settings.timeouts.drain.0 + GRACE).await;
         Ok(self.provisioner.stop(GRACE).await.and(stopped)?)
     }
+}
+
+fn addresses(settings: &edge::Settings) -> [(&'static str, &[edge::Address]); 3] {
+    [(LISTEN, &settings.listen), (HTTP, &settings.http), (ADMIN, &settings.admin)]
 }
 
 fn edge_setup(settings: &edge::Settings, listeners: &Listeners, folders: &[PathBuf]) -> Setup {

@@ -19,6 +19,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 
 use crate::Edge;
+use crate::floods::Limit;
 use crate::log::Seldom;
 use crate::worker::Order;
 
@@ -31,6 +32,13 @@ const ROOM_POLL: Duration = Duration::from_millis(10);
 /// How many times to look for room before turning away those who wait.
 const ROOM_POLLS: u32 = 150;
 
+/// The kind of listener that a connection came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Door {
+    Tls,
+    Plain,
+}
+
 /// A way to reach a worker.
 #[derive(Clone, Debug)]
 pub(crate) struct Desk {
@@ -42,6 +50,7 @@ pub(crate) struct Desk {
 pub(crate) struct Arrival {
     pub(crate) socket: TcpStream,
     pub(crate) peer: IpAddr,
+    pub(crate) door: Door,
     pub(crate) seat: Seat,
 }
 
@@ -55,14 +64,14 @@ pub(crate) struct Seat {
 pub(crate) struct Acceptor {
     edge: Arc<Edge>,
     listener: AsyncFd<TcpListener>,
-    open_files: u64,
+    door: Door,
     /// Closed to make room for accepting a connection that has to be turned away.
     spare: Option<OwnedFd>,
     complaints: Seldom,
 }
 
 impl Acceptor {
-    pub(crate) fn new(edge: Arc<Edge>, listener: TcpListener) -> io::Result<Self> {
+    pub(crate) fn new(edge: Arc<Edge>, listener: TcpListener, door: Door) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         // Accepted sockets inherit these, which saves system calls for each.
         let options = SockRef::from(&listener);
@@ -72,7 +81,7 @@ impl Acceptor {
             edge,
             spare: listener.try_clone().ok().map(OwnedFd::from),
             listener: register(listener)?,
-            open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            door,
             complaints: Seldom::default(),
         })
     }
@@ -122,23 +131,19 @@ impl Acceptor {
         let desks = self.edge.desks.lock();
         if let Some(desk) = desks.iter().min_by_key(|desk| desk.load.load(Ordering::Relaxed)) {
             let seat = Seat::take(&self.edge, desk);
-            let arrival = Arrival { socket: socket.into(), peer: peer.ip().to_canonical(), seat };
+            let arrival = Arrival {
+                socket: socket.into(),
+                peer: peer.ip().to_canonical(),
+                door: self.door,
+                seat,
+            };
             let _ = desk.orders.send(Order::Serve(arrival));
         }
         Ok(())
     }
 
-    /// A third of the descriptors are left for connections to origins.
-    fn room_in_files(&self) -> u64 {
-        (self.open_files.saturating_sub(RESERVED_FILES) / 3 * 2).max(1)
-    }
-
-    fn limit(&self) -> u64 {
-        self.room_in_files().min(self.edge.settings.borrow().limits.connections.get().into())
-    }
-
     fn has_room(&self) -> bool {
-        (self.edge.open.load(Ordering::Relaxed) as u64) < self.limit()
+        (self.edge.open.load(Ordering::Relaxed) as u64) < self.edge.most_connections()
     }
 
     fn is_anyone_waiting(&self) -> bool {
@@ -150,12 +155,12 @@ impl Acceptor {
     /// Closes connections that their visitors are not using. If there are none, those who wait
     /// are turned away, so that they can try another edge.
     async fn shed(&mut self) {
-        let limit = self.limit();
-        if limit == self.room_in_files() {
+        let limit = self.edge.most_connections();
+        if limit == self.edge.room_in_files() {
             self.complaints.line(format_args!(
                 "shedding load: the limit of {} open files (RLIMIT_NOFILE, `ulimit -n`) leaves \
                  file descriptors for {limit} connections",
-                self.open_files
+                self.edge.files
             ));
         } else {
             self.complaints.line(format_args!("shedding load: limits.connections is {limit}"));
@@ -177,7 +182,7 @@ impl Acceptor {
             Errno::MFILE => self.complaints.line(format_args!(
                 "shedding load: out of file descriptors, at the limit of {} open files \
                  (RLIMIT_NOFILE, `ulimit -n`)",
-                self.open_files
+                open_files()
             )),
             Errno::NFILE => self.complaints.line(format_args!(
                 "shedding load: the system is at its limit of open files (fs.file-max)"
@@ -201,7 +206,9 @@ impl Acceptor {
         const AT_A_TIME: usize = 1024;
         self.spare = None;
         let listener = self.listener.get_ref();
-        listener.incoming().take(AT_A_TIME).map_while(Result::ok).for_each(drop);
+        for _closed in listener.incoming().take(AT_A_TIME).map_while(Result::ok) {
+            self.edge.floods.refuse(Limit::Connections);
+        }
         self.spare = listener.try_clone().ok().map(OwnedFd::from);
     }
 }
@@ -211,6 +218,21 @@ impl Acceptor {
 fn register(listener: TcpListener) -> io::Result<AsyncFd<TcpListener>> {
     // SAFETY: the listener owns its descriptor, and is never replaced inside the `AsyncFd`.
     Ok(unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }?)
+}
+
+pub(crate) fn open_files() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+impl Edge {
+    pub(crate) fn most_connections(&self) -> u64 {
+        self.room_in_files().min(self.settings.borrow().limits.connections.get().into())
+    }
+
+    /// A third of the descriptors are left for connections to origins.
+    fn room_in_files(&self) -> u64 {
+        (self.files.saturating_sub(RESERVED_FILES) / 3 * 2).max(1)
+    }
 }
 
 impl Seat {

@@ -4,7 +4,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use http::header::{
-    CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, VIA,
+    CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA,
 };
 use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
@@ -20,9 +20,15 @@ const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 /// A DNS name, a colon and a port.
 const LONGEST_AUTHORITY: usize = 254 + 6;
 
+/// What a request asked of this hop.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Wishes {
+    pub(crate) websocket: bool,
+}
+
 /// Checks a request, and leaves it with one canonical [`authority`] and with no field that is
 /// meant for this hop or that only a proxy may set. An ordinary request is not changed.
-pub(crate) fn vet<B>(request: &mut Request<B>, head_limit: usize) -> Result<(), Refusal> {
+pub(crate) fn vet<B>(request: &mut Request<B>, head_limit: usize) -> Result<Wishes, Refusal> {
     if matches!(*request.method(), Method::CONNECT | Method::TRACE) {
         return Err(Refusal::Method);
     }
@@ -70,7 +76,21 @@ pub(crate) fn vet<B>(request: &mut Request<B>, head_limit: usize) -> Result<(), 
             set_authority(request, &canonical)?;
         }
     }
-    if unusual { clean(request.headers_mut()) } else { Ok(()) }
+    if !unusual {
+        return Ok(Wishes::default());
+    }
+    // No other upgrade is passed on: HTTP/2 in a tunnel would get around every rule.
+    let websocket = (request.version(), request.method()) == (Version::HTTP_11, &Method::GET)
+        && has_token(request.headers(), &CONNECTION, "upgrade")
+        && has_token(request.headers(), &UPGRADE, "websocket");
+    clean(request.headers_mut())?;
+    Ok(Wishes { websocket })
+}
+
+/// The hop-by-hop fields of a WebSocket's request, and of its response (RFC 6455, 4).
+pub(crate) fn add_websocket(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
 /// The host and any port of a vetted request. Only HTTP/1.0 may leave it empty.
@@ -181,7 +201,7 @@ fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool)
     }
 }
 
-fn tokens<'a>(
+pub(crate) fn tokens<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
@@ -291,7 +311,7 @@ mod tests {
             .iter()
             .fold(Request::get(target), |so_far, field| so_far.header(field.0, field.1));
         let mut request = builder.body(()).unwrap();
-        vet(&mut request, 8192).map(|()| request)
+        vet(&mut request, 8192).map(|_| request)
     }
 
     #[test]

@@ -1,16 +1,23 @@
 //! The edge ends visitors' TLS without the sites' keys, caches, and proxies to origins.
 //!
-//! [`serve`] follows the keyserver's sites and runs the workers. `pipeline.rs` shows the way of a
+//! [`serve`] follows the keyserver's sites and runs the workers. `pipeline/mod.rs` shows the way of a
 //! request, in order. Before it come `accept.rs`, `tls/` and `connection/`.
 
 mod accept;
+mod access;
+mod admin;
+mod compress;
 mod connection;
 mod demo;
 mod evidence;
+mod floods;
 mod head;
 mod log;
+mod metrics;
 mod origins;
 mod pipeline;
+mod proxy_header;
+mod redirect;
 mod refusal;
 mod settings;
 mod sites;
@@ -23,17 +30,21 @@ mod worker;
 mod tests;
 
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{fmt, io};
 
-use accept::Desk;
+use accept::{Desk, Door};
 use clock::Clock;
+use floods::Floods;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use protocol::keyserver::Keyserver;
+#[doc(hidden)]
+pub use proxy_header::ProxyHeader;
 pub use settings::{Address, AddressError, CacheSizes, Limits, Settings, Timeouts};
 use sites::Sites;
 use store::Store;
@@ -46,7 +57,7 @@ pub struct Setup {
     pub settings: watch::Receiver<Settings>,
     pub listeners: Listeners,
     /// Where the cache's disk tier is, if the settings give it a size.
-    pub cache_folder: Option<std::path::PathBuf>,
+    pub cache_folder: Option<PathBuf>,
     pub clock: Clock,
     /// Whether the platform is `sim`, which the demo page then says.
     pub simulated: bool,
@@ -61,6 +72,8 @@ pub struct Setup {
 #[derive(Debug, Default)]
 pub struct Listeners {
     pub listen: Vec<TcpListener>,
+    pub http: Vec<TcpListener>,
+    pub admin: Vec<TcpListener>,
 }
 
 /// What all workers share.
@@ -76,7 +89,15 @@ struct Edge {
     desks: Mutex<Vec<Desk>>,
     /// Visitors' connections.
     open: AtomicUsize,
-    unsigned: log::Seldom,
+    /// The limit on open files.
+    files: u64,
+    floods: Arc<Floods>,
+    signing: tls::Signing,
+    /// The port of the first listener for HTTPS.
+    https_port: u16,
+    stopping: AtomicBool,
+    /// Complaints about load balancers.
+    balancers: log::Seldom,
 }
 
 type Workers = FuturesUnordered<oneshot::Receiver<io::Result<()>>>;
@@ -88,6 +109,7 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
         setup;
     let first = settings.borrow_and_update().clone();
     let disk = cache_folder.map(|folder| store::DiskConfig { folder, limit: first.cache.disk.0 });
+    let https = listeners.listen.first().map(TcpListener::local_addr).transpose()?;
     let edge = Arc::new(Edge {
         clock,
         simulated,
@@ -98,11 +120,22 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
         sites: watch::Sender::default(),
         desks: Mutex::default(),
         open: AtomicUsize::new(0),
-        unsigned: log::Seldom::default(),
+        files: accept::open_files(),
+        floods: Arc::new(Floods::new()),
+        signing: tls::Signing::default(),
+        https_port: https.map_or(443, |address| address.port()),
+        stopping: AtomicBool::new(false),
+        balancers: log::Seldom::default(),
     });
+    let _admin = admin::start(&edge, listeners.admin)?;
+    let secure = listeners.listen.into_iter().map(|listener| (listener, Door::Tls));
+    let plain = listeners.http.into_iter().map(|listener| (listener, Door::Plain));
+    let listeners = secure.chain(plain).collect();
 
+    let feed = (edge.link)().sites();
+    let courier = feed.courier();
     let mut loaded = edge.sites.subscribe();
-    let (mut following, mut stop) = (pin!(sites::follow(&edge)), pin!(stop));
+    let (mut following, mut stop) = (pin!(sites::follow(&edge, feed)), pin!(stop));
     tokio::select! {
         _ = loaded.changed() => {}
         never = &mut following => match never {},
@@ -112,7 +145,7 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
     let mut workers = Workers::new();
     let (close, closed) = watch::channel(false);
     let running = async {
-        edge.staff(&mut workers, Some(Reception { listeners: listeners.listen, closed }))?;
+        edge.staff(&mut workers, Some(Reception { listeners, closed }))?;
         ready();
         loop {
             tokio::select! {
@@ -132,10 +165,14 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
 
     // Sites are still followed, so that a revocation also ends what is being drained.
     let draining = async {
+        edge.stopping.store(true, Ordering::Relaxed);
         close.send_replace(true);
         close.closed().await;
         edge.desks.lock().clear();
         workers.count().await;
+        if !courier.flush().await {
+            log::line(format_args!("the last lines of sites' logs could not be delivered"));
+        }
     };
     tokio::select! {
         () = draining => outcome,
@@ -155,7 +192,7 @@ impl Edge {
         let mut desks = self.desks.lock();
         desks.truncate(wanted);
         while desks.len() < wanted {
-            let started = worker::start(self.clone(), reception.take())?;
+            let started = worker::start(self.clone(), desks.len(), reception.take())?;
             desks.push(started.desk);
             workers.push(started.ended);
         }

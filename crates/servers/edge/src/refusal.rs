@@ -2,11 +2,14 @@
 //! the request.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use bytes::Bytes;
 use clock::Time;
-use http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, DATE};
+use http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, DATE, RETRY_AFTER};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
+
+use crate::floods::Limit;
 
 pub(crate) const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 
@@ -40,6 +43,16 @@ pub(crate) enum Refusal {
     Misdirected,
     #[error("This server may not serve the site at present.")]
     Unleased,
+    #[error("No site of this name is served here.")]
+    UnknownHost,
+    #[error("The site does not allow this request.")]
+    Denied(StatusCode),
+    #[error("The request's path has a dot segment or a NUL in it.")]
+    AmbiguousPath,
+    #[error("Too many requests have come in too short a time. Wait, and try again.")]
+    TooFast { wait: Duration },
+    #[error("The server is too busy. Wait, and try again.")]
+    Busy,
     #[error("The site's origin leads back to this server.")]
     Loop,
     #[error("The request could not be passed on: {0}.")]
@@ -55,7 +68,11 @@ impl Refusal {
             };
         }
         match self {
-            Self::PlainHttp | Self::Malformed | Self::BadHost | Self::Coding => {
+            Self::PlainHttp
+            | Self::Malformed
+            | Self::BadHost
+            | Self::Coding
+            | Self::AmbiguousPath => {
                 class!(BAD_REQUEST, "malformed")
             }
             Self::Method => class!(METHOD_NOT_ALLOWED, "method"),
@@ -64,8 +81,11 @@ impl Refusal {
             Self::LargeHead => class!(REQUEST_HEADER_FIELDS_TOO_LARGE, "too-large"),
             Self::LargeBody => class!(PAYLOAD_TOO_LARGE, "too-large"),
             Self::SlowHead | Self::SlowBody => class!(REQUEST_TIMEOUT, "too-slow"),
-            Self::Misdirected => class!(MISDIRECTED_REQUEST, "misdirected"),
+            Self::Denied(status) => (*status, "phoenix; detail=denied"),
+            Self::Misdirected | Self::UnknownHost => class!(MISDIRECTED_REQUEST, "misdirected"),
             Self::Unleased => class!(SERVICE_UNAVAILABLE, "no-lease"),
+            Self::TooFast { .. } => class!(TOO_MANY_REQUESTS, "limited"),
+            Self::Busy => class!(SERVICE_UNAVAILABLE, "limited"),
             Self::Loop => class!(LOOP_DETECTED, "loop"),
             Self::Origin(error) => (error.status(), "phoenix; fwd=miss; detail=origin-error"),
         }
@@ -73,7 +93,10 @@ impl Refusal {
 
     /// Whether an HTTP/1 connection is of no more use after this.
     pub(crate) fn ends_connection(&self) -> bool {
-        !matches!(self, Self::Origin(_) | Self::Loop)
+        !matches!(
+            self,
+            Self::Origin(_) | Self::Denied(_) | Self::Loop | Self::TooFast { .. } | Self::Busy
+        )
     }
 
     pub(crate) fn response(&self) -> Response<Bytes> {
@@ -94,10 +117,16 @@ impl Refusal {
         headers.insert(CONTENT_LENGTH, length.into());
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(CACHE_STATUS, HeaderValue::from_static(cache_status));
-        if matches!(self, Self::Method) {
-            let methods = "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS";
-            headers.insert(ALLOW, HeaderValue::from_static(methods));
-        }
+        let methods = "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS";
+        match self {
+            Self::Method => headers.insert(ALLOW, HeaderValue::from_static(methods)),
+            Self::TooFast { wait } => {
+                let seconds = wait.as_secs() + u64::from(wait.subsec_nanos() > 0);
+                headers.insert(RETRY_AFTER, seconds.into())
+            }
+            Self::Busy => headers.insert(RETRY_AFTER, 1.into()),
+            _ => None,
+        };
         response
     }
 
@@ -110,6 +139,17 @@ impl Refusal {
             let _ = write!(text, "{name}: {}\r\n", value.to_str().unwrap_or_default());
         }
         [text.as_bytes(), b"\r\n", &page].concat()
+    }
+}
+
+impl From<Limit> for Refusal {
+    fn from(limit: Limit) -> Self {
+        match limit {
+            Limit::ClientRequests | Limit::SiteRequests | Limit::ClientWaiting => {
+                Self::TooFast { wait: Duration::from_secs(1) }
+            }
+            _ => Self::Busy,
+        }
     }
 }
 

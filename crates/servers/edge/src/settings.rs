@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::str::FromStr;
 use std::time::Duration;
 
 use notation::{List, Period, Size};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
+use site::rules::Network;
 
 const MAX_WORKERS: usize = 1024;
 
@@ -16,6 +17,15 @@ const MAX_WORKERS: usize = 1024;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub listen: List<Address>,
+    /// Plain HTTP, which is redirected.
+    pub http: List<Address>,
+    /// `/metrics` and `/healthz`.
+    pub admin: List<Address>,
+    /// The port in redirects to HTTPS, if not that of the first address in `listen`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub public_port: Option<NonZeroU16>,
+    /// Load balancers. A connection from one of them must start with a PROXY header.
+    pub proxy_protocol: List<Network>,
     /// One a core, if not given.
     #[serde(deserialize_with = "worker_count", skip_serializing_if = "Option::is_none")]
     pub workers: Option<NonZeroUsize>,
@@ -39,6 +49,24 @@ pub struct CacheSizes {
 pub struct Limits {
     /// Visitors' connections in all. The limit on open files may lower it.
     pub connections: NonZeroU32,
+    pub client_connections: NonZeroU32,
+    /// If not given, three quarters of all connections while there is another site.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site_connections: Option<NonZeroU32>,
+    /// Each second, as are the next three.
+    pub client_handshakes: NonZeroU32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site_handshakes: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_requests: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site_requests: Option<NonZeroU32>,
+    /// Requests at a time that the memory cache could not answer and that have no response yet.
+    pub waiting: NonZeroU32,
+    pub client_waiting: NonZeroU32,
+    pub site_waiting: NonZeroU32,
+    /// Clients to which no limit that starts with `client_` applies.
+    pub exempt: List<Network>,
     /// Requests at a time on one HTTP/2 connection.
     pub streams: NonZeroU32,
     /// A request's line and header fields together.
@@ -90,6 +118,10 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             listen: List(vec![Address((Ipv4Addr::LOCALHOST, 8443).into())]),
+            http: List::default(),
+            admin: List::default(),
+            public_port: None,
+            proxy_protocol: List::default(),
             workers: None,
             evidence: false,
             cache: CacheSizes::default(),
@@ -108,8 +140,19 @@ impl Default for CacheSizes {
 impl Default for Limits {
     fn default() -> Self {
         let count = |count| NonZeroU32::new(count).expect("a default is not zero");
+        let network = |text: &str| text.parse().expect("a default is valid");
         Self {
             connections: count(50_000),
+            client_connections: count(1024),
+            site_connections: None,
+            client_handshakes: count(200),
+            site_handshakes: None,
+            client_requests: None,
+            site_requests: None,
+            waiting: count(16_384),
+            client_waiting: count(2048),
+            site_waiting: count(8192),
+            exempt: List(["127.0.0.0/8", "::1"].map(network).into()),
             streams: count(128),
             head: Size::kib(64),
             evidence: count(10),

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use protocol::keyserver::SiteChanges;
+use protocol::keyserver::{SiteChanges, SiteWatch};
 use site::SiteId;
 
 use crate::Edge;
@@ -21,6 +21,8 @@ pub(crate) struct Sites {
     exact: HashMap<Box<str>, Arc<Tenant>>,
     /// `*.example.com` is under `example.com`.
     wildcards: HashMap<Box<str>, Arc<Tenant>>,
+    /// Those that keep an access log. While there is none, looking for one costs nothing.
+    logging: HashMap<SiteId, Arc<Tenant>>,
 }
 
 impl Sites {
@@ -29,6 +31,9 @@ impl Sites {
         let mut sites = Self::default();
         for tenant in tenants {
             sites.by_id.insert(tenant.id, tenant.clone());
+            if tenant.site.content.access_log {
+                sites.logging.insert(tenant.id, tenant.clone());
+            }
             for domain in &tenant.site.content.domains {
                 match domain.wildcard_parent() {
                     Some(parent) => sites.wildcards.insert(parent.into(), tenant.clone()),
@@ -39,8 +44,16 @@ impl Sites {
         sites
     }
 
+    pub(crate) fn all(&self) -> impl ExactSizeIterator<Item = &Arc<Tenant>> {
+        self.by_id.values()
+    }
+
     pub(crate) fn get(&self, site: &SiteId) -> Option<&Arc<Tenant>> {
         self.by_id.get(site)
+    }
+
+    pub(crate) fn logging(&self, site: &SiteId) -> Option<&Arc<Tenant>> {
+        self.logging.get(site)
     }
 
     /// `host` is in lower case. An exact name comes before a wildcard.
@@ -55,10 +68,10 @@ impl Sites {
     }
 }
 
-/// Keeps the edge's sites the same as the keyserver's.
-pub(crate) async fn follow(edge: &Edge) -> Infallible {
+/// Keeps the edge's sites the same as the keyserver's, and sends their logs back.
+pub(crate) async fn follow(edge: &Edge, mut feed: SiteWatch) -> Infallible {
+    let courier = feed.courier();
     let following = async {
-        let mut feed = (edge.link)().sites();
         // In the order of their first arrival, so that a domain which was moved goes to its new site.
         let mut tenants: Vec<Arc<Tenant>> = Vec::new();
         let mut first = true;
@@ -93,11 +106,12 @@ pub(crate) async fn follow(edge: &Edge) -> Infallible {
         loop {
             tokio::time::sleep(TICKET_ROUND).await;
             let (sites, now) = (edge.sites.borrow().clone(), edge.clock.now());
-            sites.by_id.values().for_each(|tenant| tenant.tickets.retire(now));
+            sites.all().for_each(|tenant| tenant.tickets.retire(now));
         }
     };
     tokio::select! {
-        never = following => never,
-        never = retiring => never,
-    }
+           never = following => never,
+           never = retiring => never,
+    never = courier.run() => never,
+       }
 }

@@ -1,18 +1,23 @@
 //! One version of a site, with all that the edge keeps for it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use clock::{Clock, Time};
 use http::HeaderValue;
+use outbound::{SetupError, Upstream};
 use protocol::keyserver::LeasedSite;
+use protocol::logs::Log;
 use rustls::ServerConfig;
 use secret::Key;
 use site::{Chain, KeyId, SiteId, VerifiedSite};
-use store::SiteCache;
+use store::{KeyRule, SiteCache};
 use tokio::sync::Semaphore;
 
 use crate::Edge;
+use crate::access::Entry;
+use crate::metrics::Usage;
 use crate::origins::Origins;
 use crate::tls::{self, Groups, Tickets};
 
@@ -30,8 +35,13 @@ pub(crate) struct Tenant {
     tls: [OnceLock<Arc<ServerConfig>>; 2],
     pub(crate) tickets: Arc<Tickets>,
     pub(crate) handshakes: Semaphore,
+    pub(crate) usage: Arc<Usage>,
     pub(crate) cache: SiteCache,
-    pub(crate) origins: Origins,
+    /// By the rule that has each, as are the next.
+    pub(crate) key_rules: BTreeMap<usize, Arc<KeyRule>>,
+    rule_origins: BTreeMap<usize, Origins>,
+    origins: Origins,
+    log: Log,
     /// The site's name in `CDN-Loop`.
     pub(crate) mark: HeaderValue,
 }
@@ -43,7 +53,7 @@ impl Tenant {
         lease: LeasedSite,
         before: Option<&Self>,
     ) -> Result<Self, String> {
-        let LeasedSite { site, lease_end, key, purges, .. } = lease;
+        let LeasedSite { site, lease_end, key, purges, log } = lease;
         let id = site.id();
         let origins =
             match before.filter(|before| Origins::same(&before.site.content, &site.content)) {
@@ -51,6 +61,11 @@ impl Tenant {
                 None => Origins::new(id, &site.content, &edge.clock)
                     .map_err(|error| error.to_string())?,
             };
+        let rule_origins =
+            rule_origins(&site, before, &edge.clock).map_err(|error| error.to_string())?;
+        let key_rules = (site.content.rules.iter().enumerate())
+            .filter_map(|(index, rule)| Some((index, rule.cache_key.as_ref()?.to_rule().into())))
+            .collect();
         // A new key is how an owner or a revocation cuts off what went before.
         let tickets = match before.filter(|before| before.key == key) {
             Some(before) => before.tickets.clone(),
@@ -66,7 +81,11 @@ impl Tenant {
             tickets,
             handshakes: Semaphore::new(HANDSHAKES),
             cache,
+            usage: before.map(|before| before.usage.clone()).unwrap_or_default(),
+            key_rules,
+            rule_origins,
             origins,
+            log,
             mark: HeaderValue::try_from(format!("phoenix; site={id}")).expect("it is printable"),
             site,
             key,
@@ -84,7 +103,11 @@ impl Tenant {
     }
 
     pub(crate) fn is_leased(&self, now: Time) -> bool {
-        now.as_millis() < self.lease_end.load(Ordering::Relaxed)
+        now < self.lease_end()
+    }
+
+    pub(crate) fn lease_end(&self) -> Time {
+        Time::from_millis(self.lease_end.load(Ordering::Relaxed))
     }
 
     pub(crate) fn tls(&self, groups: Groups) -> Arc<ServerConfig> {
@@ -95,7 +118,50 @@ impl Tenant {
         config.clone()
     }
 
+    /// The origins of `rule`, or else the site's. `None` stands for the demo page.
+    pub(crate) fn upstream(&self, rule: Option<usize>) -> Option<&Upstream> {
+        rule.and_then(|rule| self.rule_origins.get(&rule)).unwrap_or(&self.origins).upstream()
+    }
+
+    /// Hands a finished request's entry to the owner's log.
+    pub(crate) fn log(&self, entry: &Entry) {
+        if let Ok(line) = serde_json::to_vec(entry) {
+            self.log.write(&line);
+        }
+    }
+
     pub(crate) fn key_id(&self, certificate: usize) -> Option<KeyId> {
         self.site.content.chains.get(certificate).map(Chain::key_id)
     }
+}
+
+/// Rules that name the same origins share their connections and health, also across versions.
+fn rule_origins(
+    site: &VerifiedSite,
+    before: Option<&Tenant>,
+    clock: &Clock,
+) -> Result<BTreeMap<usize, Origins>, SetupError> {
+    let content = &site.content;
+    let mut known: Vec<(&[site::Origin], Origins)> = Vec::new();
+    if let Some(before) = before.filter(|before| Origins::same(&before.site.content, content)) {
+        let rules = &before.site.content.rules;
+        known.extend(
+            before
+                .rule_origins
+                .iter()
+                .map(|(&rule, origins)| (&*rules[rule].origin, origins.clone())),
+        );
+    }
+    let mut by_rule = BTreeMap::new();
+    for (index, rule) in
+        content.rules.iter().enumerate().filter(|(_, rule)| !rule.origin.is_empty())
+    {
+        let origins = match known.iter().find(|(listed, _)| **listed == *rule.origin) {
+            Some((_, origins)) => origins.clone(),
+            None => Origins::among(&rule.origin, site.id(), content, clock)?,
+        };
+        known.push((&rule.origin, origins.clone()));
+        by_rule.insert(index, origins);
+    }
+    Ok(by_rule)
 }

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::TcpListener;
 use std::rc::{Rc, Weak};
@@ -10,14 +10,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use protocol::keyserver::Keyserver;
+use site::SiteId;
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot, watch};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::MissedTickBehavior;
 
-use crate::accept::{Acceptor, Arrival, Desk};
+use crate::accept::{Acceptor, Arrival, Desk, Door};
 use crate::connection::{Connection, Tick, Verdict};
+use crate::floods::{Gauge, Limit};
 use crate::sites::Sites;
 use crate::{Edge, Settings};
 
@@ -39,8 +41,11 @@ pub(crate) enum Order {
 
 pub(crate) struct Worker {
     pub(crate) edge: Arc<Edge>,
+    /// Its place among the workers.
+    pub(crate) index: usize,
     pub(crate) keyserver: Keyserver,
     pub(crate) handshakes: Semaphore,
+    pub(crate) encoders: Gauge,
     sites: Latest<Sites>,
     settings: Latest<Settings>,
     started: Instant,
@@ -48,6 +53,8 @@ pub(crate) struct Worker {
     draining: Cell<Option<Tick>>,
     connections: RefCell<HashMap<*const Connection, Rc<Connection>>>,
     emptied: Notify,
+    /// Sites that have turned a visitor away since the last round, for lack of room.
+    crowded: RefCell<HashSet<SiteId>>,
 }
 
 /// A worker as its starter sees it. It drains and ends once its desk and all clones are dropped.
@@ -58,11 +65,15 @@ pub(crate) struct Started {
 
 /// The listeners that a worker accepts on, and the signal to stop that.
 pub(crate) struct Reception {
-    pub(crate) listeners: Vec<TcpListener>,
+    pub(crate) listeners: Vec<(TcpListener, Door)>,
     pub(crate) closed: watch::Receiver<bool>,
 }
 
-pub(crate) fn start(edge: Arc<Edge>, reception: Option<Reception>) -> io::Result<Started> {
+pub(crate) fn start(
+    edge: Arc<Edge>,
+    index: usize,
+    reception: Option<Reception>,
+) -> io::Result<Started> {
     let (orders, inbox) = mpsc::unbounded_channel();
     let (report, ended) = oneshot::channel();
     std::thread::Builder::new().name("edge worker".into()).spawn(move || {
@@ -77,7 +88,9 @@ pub(crate) fn start(edge: Arc<Edge>, reception: Option<Reception>) -> io::Result
                 reception.open(&edge)?;
             }
             // As a task, it is woken by the acceptor on this thread without a system call.
-            spawn_local(Rc::new(Worker::new(edge)).run(inbox)).await.map_err(io::Error::other)
+            spawn_local(Rc::new(Worker::new(edge, index)).run(inbox))
+                .await
+                .map_err(io::Error::other)
         });
         // A name lookup that hangs must not hold up the stop.
         runtime.shutdown_background();
@@ -89,10 +102,10 @@ pub(crate) fn start(edge: Arc<Edge>, reception: Option<Reception>) -> io::Result
 impl Reception {
     fn open(self, edge: &Arc<Edge>) -> io::Result<()> {
         let mut acceptors = JoinSet::new();
-        for listener in self.listeners {
+        for (listener, door) in self.listeners {
             let mut closed = self.closed.clone();
             let stop = async move { drop(closed.wait_for(|&closed| closed).await) };
-            acceptors.spawn_local(Acceptor::new(edge.clone(), listener)?.run(stop));
+            acceptors.spawn_local(Acceptor::new(edge.clone(), listener, door)?.run(stop));
         }
         // Dropping the last receiver tells the starter that no more connections will come.
         spawn_local(async move {
@@ -104,10 +117,12 @@ impl Reception {
 }
 
 impl Worker {
-    fn new(edge: Arc<Edge>) -> Self {
+    fn new(edge: Arc<Edge>, index: usize) -> Self {
         Self {
+            index,
             keyserver: (edge.link)(),
             handshakes: Semaphore::new(HANDSHAKES),
+            encoders: Gauge::default(),
             sites: Latest::of(&edge.sites),
             settings: Latest::of(&edge.settings),
             edge,
@@ -116,6 +131,7 @@ impl Worker {
             draining: Cell::new(None),
             connections: RefCell::default(),
             emptied: Notify::new(),
+            crowded: RefCell::default(),
         }
     }
 
@@ -140,13 +156,17 @@ impl Worker {
         self.draining.get()
     }
 
+    pub(crate) fn note_crowded(&self, site: SiteId) {
+        self.crowded.borrow_mut().insert(site);
+    }
+
     async fn run(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Order>) {
         CURRENT.with(|current| drop(current.set(Rc::downgrade(&self))));
         spawn_local(self.clone().keep_watch());
         while let Some(order) = inbox.recv().await {
             match order {
                 Order::Serve(arrival) => self.serve(arrival),
-                Order::MakeRoom => self.make_room(),
+                Order::MakeRoom => self.make_room(Limit::Connections, |_| true),
             }
         }
 
@@ -164,9 +184,9 @@ impl Worker {
         }
     }
 
-    fn serve(self: &Rc<Self>, Arrival { socket, peer, seat }: Arrival) {
+    fn serve(self: &Rc<Self>, Arrival { socket, peer, door, seat }: Arrival) {
         let Ok(socket) = TcpStream::from_std(socket) else { return };
-        let enrolled = Enrolled::new(Connection::new(self.clone(), socket, peer));
+        let enrolled = Enrolled::new(Connection::new(self.clone(), socket, peer, door));
         spawn_local(async move {
             enrolled.0.run().await;
             drop((enrolled, seat));
@@ -193,17 +213,26 @@ impl Worker {
                 connection.impose(Verdict::Cut);
             }
         }
+        let crowded = self.crowded.take();
+        if !crowded.is_empty() {
+            let is_crowding = |connection: &Connection| {
+                connection.visit().is_some_and(|visit| crowded.contains(&visit.site))
+            };
+            self.make_room(Limit::SiteConnections, is_crowding);
+        }
     }
 
     /// Closes up to a sixteenth of the connections, those that have been still the longest.
-    fn make_room(&self) {
+    fn make_room(&self, limit: Limit, among: impl Fn(&Connection) -> bool) {
         let connections = self.connections.borrow();
         let mut still: Vec<_> = connections
             .values()
+            .filter(|connection| among(connection))
             .filter_map(|connection| Some((connection.dispensable()?, connection)))
             .collect();
         still.sort_unstable_by_key(|&(how_long, _)| Reverse(how_long));
         for (_, connection) in still.into_iter().take(connections.len().div_ceil(16)) {
+            self.edge.floods.refuse(limit);
             connection.impose(Verdict::Cut);
         }
     }

@@ -17,6 +17,9 @@ const DRAIN_GRACE: Duration = Duration::from_millis(750);
 const FAREWELL: Duration = Duration::from_secs(1);
 /// For a visitor who is still sending when we have closed.
 const LINGER: Duration = Duration::from_secs(5);
+/// WebSockets and event streams never end, and their clients reconnect. When the edge stops, they
+/// are closed once they have been quiet for this long.
+const QUIET_STREAM: Duration = Duration::from_secs(2);
 /// A connection that made progress this recently is not closed to make room.
 const SHED_AFTER: Duration = Duration::from_secs(1);
 
@@ -27,6 +30,9 @@ pub(crate) enum Stage {
     Http2,
     /// It takes no more requests.
     Finishing,
+    Tunnel {
+        idle: Duration,
+    },
     Closing,
 }
 
@@ -49,6 +55,8 @@ pub(crate) struct Activity {
     has_served: Cell<bool>,
     /// Requests whose responses have not been produced in full.
     exchanges: Cell<u32>,
+    /// How many of those are event streams.
+    event_streams: Cell<u32>,
     /// Pieces of responses that the visitor has not yet taken.
     unsent: Cell<u32>,
 }
@@ -71,6 +79,7 @@ impl Activity {
             head_began: Cell::new(None),
             has_served: Cell::new(false),
             exchanges: Cell::new(0),
+            event_streams: Cell::new(0),
             unsent: Cell::new(0),
         }
     }
@@ -102,7 +111,12 @@ impl Activity {
         self.move_unless_stuck(now);
     }
 
-    pub(crate) fn end_exchange(&self, now: Tick) {
+    pub(crate) fn begin_event_stream(&self) {
+        self.event_streams.update(|count| count + 1);
+    }
+
+    pub(crate) fn end_exchange(&self, now: Tick, event_stream: bool) {
+        self.event_streams.update(|count| count - u32::from(event_stream));
         self.exchanges.update(|count| count - 1);
         self.move_unless_stuck(now);
     }
@@ -144,6 +158,10 @@ impl Activity {
             // GOAWAY says which requests were taken, so HTTP/2 needs no grace (RFC 9113, 6.8).
             Stage::Http2 if draining.is_some() && self.has_served.get() => Some(Verdict::Finish),
             _ if blocked || self.unsent.get() > 0 => cut_after(timeouts.send.0),
+            Stage::Tunnel { idle } => cut_after(if grace_over { QUIET_STREAM } else { idle }),
+            _ if grace_over && (1..=self.event_streams.get()).contains(&self.exchanges.get()) => {
+                cut_after(QUIET_STREAM)
+            }
             // The origin and the request's body have their own timeouts.
             _ if self.exchanges.get() > 0 => None,
             Stage::Finishing => cut_after(FAREWELL),
@@ -202,7 +220,7 @@ mod tests {
             (verdict(&activity, 500), activity.dispensable(second(500), false)),
             (None, None)
         );
-        activity.end_exchange(second(500));
+        activity.end_exchange(second(500), false);
         assert_eq!(verdict(&activity, 575), None);
         assert_eq!(verdict(&activity, 576), Some(Verdict::Finish));
     }

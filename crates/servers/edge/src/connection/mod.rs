@@ -3,32 +3,44 @@
 mod activity;
 mod outgoing;
 mod protocols;
+mod tunnel;
 mod wire;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use activity::{Activity, Circumstances, Stage};
 pub(crate) use activity::{Tick, Verdict};
+use hyper::rt::ReadBufCursor;
 pub(crate) use outgoing::{Content, Exchange, Outgoing};
 use site::SiteId;
 use tokio::net::TcpStream;
+pub(crate) use tunnel::Tunnel;
 use wire::Wire;
 
-use crate::tls;
+use crate::accept::Door;
+use crate::floods::{Client, Held, Limit, Rate};
+use crate::metrics::Tally;
 use crate::worker::Worker;
+use crate::{ProxyHeader, tls};
+
+const CANCELLATION_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Connection {
     pub(crate) worker: Rc<Worker>,
     pub(crate) wire: RefCell<Wire>,
-    pub(crate) client: IpAddr,
+    pub(crate) door: Door,
+    /// The peer's address, or the one that a load balancer gave.
+    client: Cell<IpAddr>,
+    /// Set unless the client is exempt from limits.
+    limited: OnceCell<Client>,
     visit: OnceCell<Visit>,
     activity: Activity,
     verdict: Cell<Option<Verdict>>,
@@ -37,35 +49,52 @@ pub(crate) struct Connection {
     uploads: OnceCell<Arc<()>>,
     /// Whether the visitor may still be sending when we close.
     linger: Cell<bool>,
+    /// What [`Rate`] keeps for the requests that the visitor has cancelled.
+    cancellations: Cell<u64>,
+    /// What the connection becomes once its 101 response has been written.
+    tunnel: Cell<Option<Box<(Tunnel, Exchange)>>>,
 }
 
 /// What the ClientHello settled.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) struct Visit {
     pub(crate) site: SiteId,
     /// Whether it named a server.
     pub(crate) named: bool,
+    pub(crate) tally: Arc<Tally>,
+    pub(crate) _seat: Held,
 }
 
 impl Connection {
-    pub(crate) fn new(worker: Rc<Worker>, socket: TcpStream, client: IpAddr) -> Self {
+    pub(crate) fn new(worker: Rc<Worker>, socket: TcpStream, peer: IpAddr, door: Door) -> Self {
         Self {
             activity: Activity::new(worker.now()),
             worker,
             wire: RefCell::new(Wire::new(socket)),
-            client,
+            door,
+            client: Cell::new(peer),
+            limited: OnceCell::new(),
             visit: OnceCell::new(),
             verdict: Cell::new(None),
             waker: OnceCell::new(),
             uploads: OnceCell::new(),
             linger: Cell::new(false),
+            cancellations: Cell::new(0),
+            tunnel: Cell::new(None),
         }
     }
 
     pub(crate) async fn run(self: &Rc<Self>) {
         let mut life = pin!(async {
+            if self.admit().await.is_err() {
+                return;
+            }
             // Each stage is boxed, so that a connection holds the memory of only the one it is in.
-            let whole = match Box::pin(tls::handshake(self)).await {
+            let opened = match self.door {
+                Door::Tls => Box::pin(tls::handshake(self)).await,
+                Door::Plain => Ok(()),
+            };
+            let whole = match opened {
                 Ok(()) if self.wire.borrow().speaks_http2() => {
                     Box::pin(protocols::http2(self)).await
                 }
@@ -85,6 +114,58 @@ impl Connection {
             }
         })
         .await;
+        // It holds a reference to this connection.
+        self.tunnel.take();
+    }
+
+    /// Finds out who the client is, and whether it may have one more connection.
+    async fn admit(&self) -> io::Result<()> {
+        let (worker, peer) = (&self.worker, self.client());
+        if worker.settings().proxy_protocol.iter().any(|balancers| balancers.contains(peer)) {
+            self.client.set(self.read_proxy_header().await?.unwrap_or(peer));
+        }
+        let client = worker.edge.floods.admit_connection(self.client(), &worker.settings().limits);
+        if let Some(client) = client.map_err(|_| io::ErrorKind::ConnectionRefused)? {
+            self.limited.get_or_init(|| client);
+        }
+        Ok(())
+    }
+
+    async fn read_proxy_header(&self) -> io::Result<Option<IpAddr>> {
+        let mut seen = 0;
+        loop {
+            let read = |bytes: &[u8]| (bytes.len(), ProxyHeader::parse(bytes));
+            match poll_fn(|cx| self.wire.borrow_mut().poll_peek(cx, seen + 1).map_ok(read)).await? {
+                (count, ProxyHeader::Incomplete) => seen = count,
+                (_, ProxyHeader::Whole { length, client }) => {
+                    self.wire.borrow_mut().skip(length);
+                    return Ok(client);
+                }
+                (_, ProxyHeader::Invalid) => {
+                    self.worker.edge.balancers.line(format_args!(
+                        "{} is in proxy_protocol, but sent no valid PROXY header",
+                        self.client()
+                    ));
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+            }
+        }
+    }
+
+    fn poll_read(&self, cx: &mut Context<'_>, into: ReadBufCursor<'_>) -> Poll<io::Result<usize>> {
+        let count = ready!(self.wire.borrow_mut().poll_read(cx, into))?;
+        if let Some(visit) = self.visit() {
+            visit.tally.received.add(count as u64);
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_write(&self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let count = ready!(self.wire.borrow_mut().poll_write(cx, slices))?;
+        if let Some(visit) = self.visit() {
+            visit.tally.sent.add(count as u64);
+        }
+        Poll::Ready(Ok(count))
     }
 
     /// Polls `work`, then sends all that it wrote.
@@ -128,8 +209,31 @@ impl Connection {
         self.linger.set(true);
     }
 
-    pub(crate) fn begin_visit(&self, visit: Visit) {
-        self.visit.get_or_init(|| visit);
+    pub(crate) fn client(&self) -> IpAddr {
+        self.client.get()
+    }
+
+    pub(crate) fn limited(&self) -> Option<&Client> {
+        self.limited.get()
+    }
+
+    /// A request that is cancelled costs the visitor nothing and frees its stream at once, so it
+    /// is a way around the limit on streams.
+    fn note_cancellation(&self) {
+        let burst = self.worker.settings().limits.streams.get().saturating_mul(4);
+        let mut paid_at = self.cancellations.get();
+        let rate = Rate { interval: CANCELLATION_INTERVAL, burst };
+        if rate.admit(&mut paid_at, self.worker.now()).is_err()
+            && self.verdict.get() != Some(Verdict::Cut)
+        {
+            self.worker.edge.floods.refuse(Limit::Resets);
+            self.impose(Verdict::Cut);
+        }
+        self.cancellations.set(paid_at);
+    }
+
+    pub(crate) fn begin_visit(&self, visit: Visit) -> &Visit {
+        self.visit.get_or_init(|| visit)
     }
 
     pub(crate) fn visit(&self) -> Option<&Visit> {

@@ -11,20 +11,29 @@ use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 use store::BoxError;
 
-use super::Connection;
+use super::{Connection, Tunnel};
+use crate::access::Logged;
 
-/// A body that is all there, or one that streams.
+/// A body that is all there, one that streams, or what follows a 101.
 pub(crate) enum Content {
     Whole(Bytes),
     Stream(Pin<Box<dyn Body<Data = Bytes, Error = BoxError>>>),
+    Tunnel(Box<Tunnel>),
 }
 
 /// A request that has been taken and not yet answered in full.
-pub(crate) struct Exchange(Rc<Connection>);
+pub(crate) struct Exchange {
+    connection: Rc<Connection>,
+    answered: bool,
+    event_stream: bool,
+    pub(crate) log: Option<Box<Logged>>,
+}
 
 pub(crate) struct Outgoing {
     content: Content,
-    exchange: Exchange,
+    connection: Rc<Connection>,
+    /// A tunnel takes it over.
+    exchange: Option<Exchange>,
 }
 
 pub(crate) struct Piece {
@@ -52,6 +61,7 @@ impl Body for Content {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
             Self::Stream(body) => body.as_mut().poll_frame(cx),
+            Self::Tunnel(_) => Poll::Ready(None),
         }
     }
 
@@ -59,6 +69,7 @@ impl Body for Content {
         match self {
             Self::Whole(bytes) => bytes.is_empty(),
             Self::Stream(body) => body.is_end_stream(),
+            Self::Tunnel(_) => true,
         }
     }
 
@@ -66,6 +77,7 @@ impl Body for Content {
         match self {
             Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Self::Stream(body) => body.size_hint(),
+            Self::Tunnel(_) => SizeHint::with_exact(0),
         }
     }
 }
@@ -73,21 +85,36 @@ impl Body for Content {
 impl Exchange {
     pub(crate) fn begin(connection: &Rc<Connection>) -> Self {
         connection.activity.begin_exchange(connection.worker.now());
-        Self(connection.clone())
+        Self { connection: connection.clone(), answered: false, event_stream: false, log: None }
     }
 
     pub(crate) fn connection(&self) -> &Rc<Connection> {
-        &self.0
+        &self.connection
     }
 
-    pub(crate) fn send(self, content: Content) -> Outgoing {
-        Outgoing { content, exchange: self }
+    pub(crate) fn mark_event_stream(&mut self) {
+        self.event_stream = true;
+        self.connection.activity.begin_event_stream();
+    }
+
+    pub(crate) fn send(mut self, content: Content) -> Outgoing {
+        self.answered = true;
+        let connection = self.connection.clone();
+        let Content::Tunnel(tunnel) = content else {
+            return Outgoing { content, connection, exchange: Some(self) };
+        };
+        connection.tunnel.set(Some(Box::new((*tunnel, self))));
+        Outgoing { content: Content::EMPTY, connection, exchange: None }
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.0.activity.end_exchange(self.0.worker.now());
+        let connection = &self.connection;
+        connection.activity.end_exchange(connection.worker.now(), self.event_stream);
+        if !self.answered {
+            connection.note_cancellation();
+        }
     }
 }
 
@@ -100,7 +127,12 @@ impl Body for Outgoing {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Piece>, BoxError>>> {
         let frame = ready!(Pin::new(&mut self.content).poll_frame(cx));
-        let connection = self.exchange.connection();
+        if let Some(Ok(frame)) = &frame
+            && let Some(logged) = self.exchange.as_mut().and_then(|exchange| exchange.log.as_mut())
+        {
+            logged.sent(frame.data_ref().map_or(0, Bytes::len));
+        }
+        let connection = &self.connection;
         let piece = |bytes| {
             connection.activity.begin_piece(connection.worker.now());
             Piece { bytes, connection: connection.clone() }

@@ -60,7 +60,12 @@ pub(super) async fn http1(connection: &Rc<Connection>) -> bool {
 
     let refusal = match ended {
         None => Refusal::SlowHead,
-        Some(Ok(Ok(()))) => return true,
+        Some(Ok(Ok(()))) => {
+            let Some((tunnel, _exchange)) = connection.tunnel.take().map(|both| *both) else {
+                return true;
+            };
+            return Box::pin(tunnel.run(connection, http.into_parts().read_buf)).await;
+        }
         Some(Ok(Err(error))) if error.is_parse() => {
             connection.linger();
             // hyper has written a bare status line. Our own page takes its place.
@@ -132,7 +137,7 @@ impl Read for Io {
         into: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
         let connection = &self.0;
-        if ready!(connection.wire.borrow_mut().poll_read(cx, into))? > 0 {
+        if ready!(connection.poll_read(cx, into))? > 0 {
             let now = connection.worker.now();
             connection.activity.received(now, connection.is_uploading());
         }
@@ -154,7 +159,7 @@ impl Write for Io {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.0.wire.borrow_mut().poll_write(cx, slices)
+        self.0.poll_write(cx, slices)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -100,6 +100,14 @@ impl Wire {
         Poll::Ready(Ok(&self.unread[self.unread_from..]))
     }
 
+    /// Drops bytes that have been peeked at.
+    pub(crate) fn skip(&mut self, count: usize) {
+        self.unread_from += count;
+        if self.unread_from >= self.unread.len() {
+            (self.unread, self.unread_from) = (Vec::new(), 0);
+        }
+    }
+
     /// Offers the socket's next bytes to `take`, and keeps those that it leaves.
     pub(crate) fn poll_feed(
         &mut self,
@@ -119,10 +127,7 @@ impl Wire {
         }
         let mut rest = &self.unread[self.unread_from..];
         take(self.session.as_deref_mut(), &mut rest)?;
-        self.unread_from = self.unread.len() - rest.len();
-        if rest.is_empty() {
-            (self.unread, self.unread_from) = (Vec::new(), 0);
-        }
+        self.skip(self.unread.len() - self.unread_from - rest.len());
         Poll::Ready(Ok(()))
     }
 

@@ -176,3 +176,12 @@ pub(super) async fn exchange(
 pub(super) async fn fetch(sender: &SendRequest<Bytes>, url: &str) -> Reply {
     exchange(sender, Request::get(url).body(Bytes::new()).unwrap()).await.unwrap()
 }
+
+/// All that comes back for `request` on a connection with no TLS.
+pub(super) fn plain(address: SocketAddr, request: impl AsRef<[u8]>) -> String {
+    let (mut socket, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.write_all(request.as_ref()).unwrap();
+    socket.read_to_string(&mut reply).unwrap();
+    reply
+}

@@ -173,9 +173,7 @@ fn a_chunked_body_that_grows_too_large_or_breaks_is_refused() {
 #[test]
 fn plain_http_on_the_tls_port_is_told_what_to_do() {
     let rig = Rig::start();
-    let (mut socket, mut reply) = (TcpStream::connect(rig.address).unwrap(), String::new());
-    socket.write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
-    socket.read_to_string(&mut reply).unwrap();
+    let reply = super::client::plain(rig.address, "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n");
     assert!(reply.starts_with("HTTP/1.1 400") && reply.contains("https://"), "{reply}");
 }
 

@@ -1,12 +1,17 @@
 //! A whole edge on loopback, between real clients, a real origin and a stand-in keyserver.
 
 mod client;
+mod compression;
 mod evidence;
+mod floods;
 mod http1;
 mod http2;
 mod keyserver;
 mod lifecycle;
+mod listeners;
 mod origin;
+mod rules;
+mod streams;
 mod tls;
 
 use std::net::{SocketAddr, TcpListener};
@@ -34,6 +39,8 @@ const LEASE: Duration = Duration::from_secs(24 * 3600);
 /// It starts with the site `a.test`, whose origin is `origin`.
 struct Rig {
     address: SocketAddr,
+    http: SocketAddr,
+    admin: SocketAddr,
     keyserver: Arc<FakeKeyserver>,
     origin: Origin,
     clock: Clock,
@@ -64,15 +71,19 @@ impl Rig {
             .build()
             .unwrap();
         let (clock, advance) = Clock::manual(Time::from_secs(Clock::host().now().as_secs()));
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = listener.local_addr().unwrap();
+        let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [address, http, admin] =
+            listeners.each_ref().map(|listener| listener.local_addr().unwrap());
         let keyserver = FakeKeyserver::new(runtime.handle().clone());
         let settings = watch::Sender::new(settings(text));
         let linked = keyserver.clone();
         let setup = Setup {
             cache_folder: None,
             settings: settings.subscribe(),
-            listeners: Listeners { listen: vec![listener] },
+            listeners: {
+                let [listen, http, admin] = listeners.map(|listener| vec![listener]);
+                Listeners { listen, http, admin }
+            },
             clock: clock.clone(),
             simulated: true,
             attester: evidence::attester(),
@@ -84,8 +95,19 @@ impl Rig {
             runtime.spawn(crate::serve(setup, move || say_ready.send(()).unwrap(), stopped));
         let origin = Origin::start(runtime.handle());
         let (advance, stop) = (Box::new(advance), Some(stop));
-        let rig =
-            Self { address, keyserver, origin, clock, advance, settings, stop, served, runtime };
+        let rig = Self {
+            address,
+            http,
+            admin,
+            keyserver,
+            origin,
+            clock,
+            advance,
+            settings,
+            stop,
+            served,
+            runtime,
+        };
         rig.publish("a", &["a.test"], |_| {});
         ready.recv_timeout(PATIENCE).unwrap();
         rig
@@ -123,9 +145,37 @@ impl Rig {
             policy: Default::default(),
             content,
         };
-        let verified = site.sign(&OWNER).verify(|_| None).unwrap();
+        let verified = site.sign(&OWNER).verify(|_| Some(error_page())).unwrap();
         self.keyserver.lease(verified, &leaves, self.clock.now() + LEASE);
         site.id()
+    }
+
+    /// Gives `a.test` these `[[rule]]` tables. `PAGE` stands for [`error_page`].
+    fn set_rules(&self, text: &str) {
+        #[derive(serde::Deserialize)]
+        struct Tables {
+            rule: Vec<site::rules::Rule>,
+        }
+        let page = error_page().digest();
+        let text = text.replace("PAGE", &format!("{{ file = '{page}', kind = 'text' }}"));
+        let tables: Tables =
+            ConfigFile::new("rules.toml".as_ref(), text.as_bytes()).parse().unwrap();
+        self.publish("a", &["a.test"], |site| {
+            (site.rules, site.files) = (tables.rule, [page].into())
+        });
+    }
+
+    /// The value of the one sample whose line starts with `phoenix_` and `name`, and holds `label`.
+    fn metric(&self, name: &str, label: &str) -> f64 {
+        let page = client::plain(self.admin, "GET /metrics HTTP/1.0\r\n\r\n");
+        let wanted = |line: &&str| {
+            let rest = line.strip_prefix("phoenix_").and_then(|line| line.strip_prefix(name));
+            rest.is_some_and(|rest| rest.starts_with([' ', '{']) && rest.contains(label))
+        };
+        let [line] = page.lines().filter(wanted).collect::<Vec<_>>()[..] else {
+            panic!("{name}: {page}")
+        };
+        line.rsplit_once(' ').unwrap().1.parse().unwrap()
     }
 
     fn connect(&self, name: &str) -> Client {
@@ -139,6 +189,10 @@ impl Rig {
     fn block_on<T>(&self, work: impl Future<Output = T>) -> T {
         self.runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await.unwrap() })
     }
+}
+
+fn error_page() -> site::File {
+    bytes::Bytes::from_static(b"the owner's page").into()
 }
 
 fn origin_at(address: SocketAddr) -> site::Origin {

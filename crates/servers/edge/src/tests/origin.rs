@@ -80,9 +80,10 @@ fn whole(bytes: impl Into<Bytes>) -> Body {
 
 async fn respond(
     state: Arc<State>,
-    request: Request<Incoming>,
+    mut request: Request<Incoming>,
 ) -> Result<Response<Body>, BoxError> {
     state.requests.fetch_add(1, Ordering::Relaxed);
+    let upgrade = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
     let cacheable = Response::builder().header("cache-control", "max-age=600");
     let private = Response::builder().header("cache-control", "no-store");
@@ -106,6 +107,62 @@ async fn respond(
             let _ = state.gate.acquire().await;
             private.body(whole("released"))
         }
+        ["status", status] => private
+            .status(status)
+            .header("www-authenticate", "Basic")
+            .header("etag", "\"1\"")
+            .body(whole("the origin's page")),
+        // The query gives the fields, as `name=value&...`.
+        ["text", length] => {
+            let fields = head
+                .uri
+                .query()
+                .unwrap_or_default()
+                .split('&')
+                .filter_map(|field| field.split_once('='));
+            let mut response = cacheable
+                .header("content-type", "text/html; charset=utf-8")
+                .header("etag", "\"1\"")
+                .body(whole(pattern(length.parse()?)))?;
+            for (name, value) in fields {
+                response.headers_mut().insert(name.parse::<http::HeaderName>()?, value.parse()?);
+            }
+            if head.headers.contains_key("if-none-match") {
+                (*response.status_mut(), *response.body_mut()) =
+                    (http::StatusCode::NOT_MODIFIED, whole(""));
+            }
+            Ok(response)
+        }
+        // One piece, and another once it is released.
+        ["pieces", subtype] => {
+            let last = async move {
+                let _ = state.gate.acquire().await;
+                Ok(Frame::data("last".into()))
+            };
+            let pieces = stream::iter([Ok(Frame::data("first".into()))]).chain(stream::once(last));
+            private
+                .header("content-type", format!("text/{subtype}"))
+                .body(BodyExt::boxed(StreamBody::new(pieces)))
+        }
+        // Says hello, then echoes.
+        ["socket"] if head.headers.contains_key("upgrade") => {
+            tokio::spawn(async move {
+                let (mut from, mut to) = tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
+                tokio::io::copy(
+                    &mut tokio::io::AsyncReadExt::chain(&b"hello"[..], &mut from),
+                    &mut to,
+                )
+                .await
+            });
+            private
+                .status(101)
+                .header("connection", "upgrade")
+                .header("upgrade", &head.headers["upgrade"])
+                .body(whole(""))
+        }
+        ["mirror"] if head.headers.contains_key("trailer") => private
+            .header("trailer", &head.headers["trailer"])
+            .body(body.map_err(Into::into).boxed()),
         ["mirror"] => private.body(body.map_err(Into::into).boxed()),
         ["endless"] => {
             let piece = pattern(64 * 1024);

@@ -7,29 +7,57 @@ mod to_origins;
 
 use std::future::poll_fn;
 use std::io;
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use certificates::Unsigned;
 pub(crate) use certificates::{Groups, server_config};
-use rustls::ServerConnection;
+use channel::CallError;
+use parking_lot::Mutex;
 use rustls::server::{Accepted, AcceptedAlert, Acceptor};
+use rustls::{HandshakeKind, ServerConnection};
 use site::{KeyId, SiteId};
 pub(crate) use tickets::Tickets;
 pub(crate) use to_origins::ClientCertificate;
 
 use crate::connection::{Connection, Visit};
+use crate::floods::Limit;
+use crate::log::Seldom;
+use crate::metrics::{Counter, Handshake};
 use crate::refusal::Refusal;
 use crate::tenant::Tenant;
 use crate::worker::Worker;
 
 /// How long a handshake waits for a keyserver that is restarting.
 const KEYSERVER_PATIENCE: Duration = Duration::from_secs(3);
+/// How long the keyserver counts as out after it last failed to answer.
+const OUTAGE: Duration = Duration::from_secs(5);
 const KEYSERVER_RETRY: Duration = Duration::from_millis(50);
 
 /// Fatal alerts that come before there are any keys (RFC 8446, 6).
 const UNRECOGNIZED_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 const INTERNAL_ERROR: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
+
+/// How signing has been going, over all workers.
+#[derive(Debug, Default)]
+pub(crate) struct Signing {
+    pub(crate) failures: Counter,
+    last_silence: Mutex<Option<Instant>>,
+    complaints: Seldom,
+}
+
+impl Signing {
+    pub(crate) fn is_out(&self) -> bool {
+        self.last_silence.lock().is_some_and(|at| at.elapsed() < OUTAGE)
+    }
+
+    fn failed(&self, error: &CallError) {
+        self.failures.add(1);
+        if !matches!(error, CallError::Remote(_)) {
+            *self.last_silence.lock() = Some(Instant::now());
+        }
+        self.complaints.line(format_args!("the keyserver did not sign a handshake: {error}"));
+    }
+}
 
 /// On failure, what the visitor should hear is left in the wire, to be sent as it closes.
 pub(crate) async fn handshake(connection: &Connection) -> io::Result<()> {
@@ -48,11 +76,50 @@ pub(crate) async fn handshake(connection: &Connection) -> io::Result<()> {
         found.filter(|tenant| tenant.is_leased(worker.edge.clock.now())).cloned()
     };
     let Some(tenant) = tenant else { return Err(fail(connection, &UNRECOGNIZED_NAME)) };
-    connection.begin_visit(Visit { site: tenant.id, named });
+    let visit = admit(connection, &tenant, named).map_err(|_| io::ErrorKind::ConnectionRefused)?;
+    let tally = &connection.begin_visit(visit).tally;
 
-    let config = tenant.tls(Groups::of(&hello));
+    let session = finish(connection, &tenant, accepted).await;
+    tally.handshake(match session.as_ref().map(|session| session.handshake_kind()) {
+        Ok(Some(HandshakeKind::Resumed)) => Handshake::Resumed,
+        Ok(_) => Handshake::Full,
+        Err(_) => Handshake::Failed,
+    });
+    wire.borrow_mut().secure(session?);
+    Ok(())
+}
+
+/// Applies the limits, before any costly work is done.
+fn admit(connection: &Connection, tenant: &Tenant, named: bool) -> Result<Visit, Limit> {
+    let worker = &connection.worker;
+    let (edge, settings) = (&worker.edge, worker.settings());
+    edge.floods.admit_handshake(
+        connection.limited(),
+        &tenant.id,
+        &settings.limits,
+        edge.clock.now(),
+    )?;
+    let most = match settings.limits.site_connections {
+        Some(most) => most.get(),
+        None if worker.sites().all().len() == 1 => u32::MAX,
+        None => u32::try_from((edge.most_connections() * 3).div_ceil(4)).unwrap_or(u32::MAX),
+    };
+    let Some(seat) = tenant.usage.connections.hold(most) else {
+        worker.note_crowded(tenant.id);
+        return Err(edge.floods.refuse(Limit::SiteConnections));
+    };
+    Ok(Visit { site: tenant.id, named, tally: tenant.usage.tally(worker.index), _seat: seat })
+}
+
+async fn finish(
+    connection: &Connection,
+    tenant: &Tenant,
+    accepted: Accepted,
+) -> io::Result<Box<ServerConnection>> {
+    let Connection { wire, worker, .. } = connection;
+    let config = tenant.tls(Groups::of(&accepted.client_hello()));
     let begin = move || accepted.into_connection(config).map(Box::new).map_err(|(_, alert)| alert);
-    let begun = with_signer(worker, &tenant, begin).await?;
+    let begun = with_signer(worker, tenant, begin).await?;
     let mut session = begun.map_err(|alert| fail_with(connection, alert))?;
 
     // The last flight is left unsent, so that it can share a write with the first response.
@@ -63,13 +130,12 @@ pub(crate) async fn handshake(connection: &Connection) -> io::Result<()> {
         // After a HelloRetryRequest it is this step that signs.
         let step = move || (session.process_new_packets().is_ok(), session);
         let sound;
-        (sound, session) = with_signer(worker, &tenant, step).await?;
+        (sound, session) = with_signer(worker, tenant, step).await?;
         if !sound {
             return Err(abort(connection, &mut session));
         }
     }
-    wire.borrow_mut().secure(session);
-    Ok(())
+    Ok(session)
 }
 
 async fn read_hello(connection: &Connection) -> io::Result<Accepted> {
@@ -95,7 +161,7 @@ async fn read_hello(connection: &Connection) -> io::Result<Accepted> {
 /// Runs a step of the handshake that may need a signature.
 async fn with_signer<T: 'static>(
     worker: &Worker,
-    tenant: &Arc<Tenant>,
+    tenant: &Tenant,
     step: impl FnOnce() -> T + 'static,
 ) -> io::Result<T> {
     // Sites queue apart, so that a flood of handshakes for one does not stand before the others.
@@ -116,7 +182,7 @@ async fn sign(worker: &Worker, site: SiteId, key: KeyId, unsigned: Unsigned) -> 
             // One that has just restarted also refuses, until it has its sites again.
             Err(_) if worker.now() < give_up => tokio::time::sleep(KEYSERVER_RETRY).await,
             Err(error) => {
-                worker.edge.unsigned.line(format_args!("a handshake failed: {error}"));
+                worker.edge.signing.failed(&error);
                 return None;
             }
         }

@@ -1,0 +1,92 @@
+//! The step between the cache and the origin.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use store::Fetch;
+
+use super::Outcome;
+use super::course::Route;
+use crate::connection::{Connection, Content, Tunnel};
+use crate::metrics::Tally;
+use crate::refusal::{CACHE_STATUS, Refusal};
+use crate::tenant::Tenant;
+use crate::upload::Upload;
+use crate::worker::Worker;
+use crate::{demo, head, origins};
+
+/// The cache may keep it after the visitor has gone, so it does not hold the connection.
+pub(super) struct ToOrigin {
+    worker: Rc<Worker>,
+    tenant: Arc<Tenant>,
+    tally: Arc<Tally>,
+    route: Route,
+}
+
+impl ToOrigin {
+    pub(super) fn new(
+        connection: &Connection,
+        tenant: Arc<Tenant>,
+        route: Route,
+    ) -> Result<Self, Refusal> {
+        let tally = connection.visit().ok_or(Refusal::Misdirected)?.tally.clone();
+        Ok(Self { worker: connection.worker.clone(), tenant, tally, route })
+    }
+
+    pub(super) async fn open_websocket(&self, mut request: Request<Upload>) -> Outcome {
+        head::add_websocket(request.headers_mut());
+        let mut response = self.send(request).await?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            head::add_websocket(response.headers_mut());
+        }
+        response
+            .headers_mut()
+            .append(CACHE_STATUS, HeaderValue::from_static("phoenix; fwd=bypass"));
+        Ok(response)
+    }
+
+    async fn send(&self, request: Request<Upload>) -> Outcome {
+        let Some(upstream) = self.tenant.upstream(self.route.rule) else {
+            let page = Box::pin(demo::respond(request, self.worker.edge.simulated));
+            return Ok(page.await?.map(Content::Whole));
+        };
+        let asked = Instant::now();
+        let sent = upstream.send(request, origins::timeouts(&self.route.timeouts)).await;
+        let failed = sent.as_ref().is_err_and(|error| error.status().is_server_error());
+        self.tally.origin_request(asked.elapsed(), !failed);
+
+        let (mut head, body) = sent?.into_parts();
+        head::drop_hop_by_hop(&mut head.headers);
+        let content = if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            let origin = body.into_tunnel().filter(|_| self.route.websocket);
+            let origin = Box::new(origin.ok_or(outbound::Error::Malformed)?);
+            Content::Tunnel(Box::new(Tunnel { origin, idle: self.route.timeouts.idle.0 }))
+        } else {
+            Content::stream(body.map_err(Into::into))
+        };
+        Ok(Response::from_parts(head, content))
+    }
+}
+
+impl Fetch<Upload> for ToOrigin {
+    type Body = Content;
+    type Error = Refusal;
+
+    /// Compression comes before the cache, so that each form is made once.
+    async fn fetch(&self, request: Request<Option<Upload>>) -> Outcome {
+        let mut request = request.map(Option::unwrap_or_default);
+        let compression = self.route.form.map(|form| form.prepare(&mut request));
+        let response = self.send(request).await?;
+        Ok(match compression {
+            Some(compression) => compression.apply(response, &self.worker.encoders),
+            None => response,
+        })
+    }
+
+    fn allows_stale(refusal: &Refusal) -> bool {
+        matches!(refusal, Refusal::Origin(error) if error.status().is_server_error())
+    }
+}
