@@ -32,3 +32,4 @@ mod time;
 mod tls;
 mod trust;
 mod verify;
+mod wordpress;
