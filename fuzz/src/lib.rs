@@ -6,6 +6,7 @@ pub mod config;
 pub mod domain;
 pub mod evidence;
 pub mod frame;
+pub mod intel_quote;
 pub mod key_file;
 pub mod origin_url;
 pub mod policy_file;
@@ -16,7 +17,9 @@ pub mod reply;
 pub mod roughtime;
 pub mod signed_site;
 pub mod site_file;
+pub mod snp_report;
 pub mod time;
+pub mod tpm_quote;
 pub mod waf_body;
 pub mod waf_rules;
 
@@ -51,6 +54,7 @@ targets! {
     domain,
     evidence,
     frame,
+    intel_quote,
     key_file,
     origin_url,
     policy_file,
@@ -61,7 +65,9 @@ targets! {
     roughtime,
     signed_site,
     site_file,
+    snp_report,
     time,
+    tpm_quote,
     waf_body,
     waf_rules,
 }

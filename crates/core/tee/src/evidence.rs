@@ -1,12 +1,13 @@
-//! Evidence, and what it says once it is known to be genuine.
+//! Evidence, and the check that it is genuine.
 
-use std::fmt;
-
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use clock::Time;
+use notation::{Format, decode_text};
 use secret::{Digest, PublicKey, Signature, Signer};
 use serde::{Deserialize, Serialize};
 
-use crate::{PlatformKind, Refusal, sim};
+use crate::{Claims, PlatformKind, Refusal, amd, intel, sim, tpm};
 
 /// What a platform signed, and all that is needed to verify it offline.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,25 +20,19 @@ pub struct Evidence {
     pub collateral: Vec<u8>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub release: Option<Release>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build: Option<Build>,
 }
 
-/// What genuine evidence says. Only [`Evidence::verify`] makes one.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Claims {
-    pub platform: PlatformKind,
-    /// One hash over all that names the code: this is what a policy pins.
-    pub identity: Digest,
+/// What init has hardware sign in place of a member's report data.
+///
+/// Hardware measures a whole VM or machine, and cannot tell which manifest runs in it. Init, which
+/// is part of what it measured, adds that, and the identity then covers both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Build {
+    /// Of the executable and the manifest: their identity under `sim`.
+    pub digest: Digest,
     pub report_data: ReportData,
-    /// The host can read the memory.
-    pub debug: bool,
-    /// On platforms whose vendor rates the firmware.
-    pub tcb: Option<TcbStatus>,
-    /// The key that signed, where no vendor stands behind it. Anyone can make a `sim` root.
-    pub root: Option<PublicKey>,
-    pub release: Option<Release>,
-    /// When the first part of the collateral expires.
-    pub expires: Option<Time>,
 }
 
 /// The 64 bytes that measured code has the platform sign.
@@ -52,39 +47,83 @@ pub struct Release {
     signature: Signature,
 }
 
-/// The vendor's rating of the firmware, in Intel's words.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum TcbStatus {
-    UpToDate,
-    SWHardeningNeeded,
-    ConfigurationNeeded,
-    ConfigurationAndSWHardeningNeeded,
-    OutOfDate,
-    OutOfDateConfigurationNeeded,
-}
+const FILE: Format = Format::new("evidence file", 1);
 
 impl Evidence {
+    pub fn new(platform: PlatformKind, report: Vec<u8>, collateral: Vec<u8>) -> Self {
+        Self { platform, report, collateral, release: None, build: None }
+    }
+
     /// Checks that the platform really said this. It does not judge what was said: see
     /// [`Policy`](crate::Policy).
     pub fn verify(&self, now: Time) -> Result<Claims, Refusal> {
-        let claims = match self.platform {
+        let mut claims = match self.platform {
             PlatformKind::Sim => sim::verify(&self.report)?,
-            other => return Err(Refusal::Unsupported(other)),
+            PlatformKind::Tpm => tpm::verify(&self.report, &self.collateral, now)?,
+            PlatformKind::Snp => amd::verify(&self.report, &self.collateral, now)?,
+            PlatformKind::Sgx | PlatformKind::Tdx => {
+                intel::verify(&self.report, &self.collateral, now)?
+            }
         };
+        if claims.platform != self.platform {
+            let (found, label) = (claims.platform, self.platform);
+            return Err(Refusal::NotGenuine(format!("it is from {found}, but labelled {label}")));
+        }
         claims.check_current(now)?;
+        if let Some(build) = &self.build {
+            build.apply(&mut claims)?;
+        }
         if let Some(release) = &self.release {
             release.verify(&claims.identity)?;
         }
         Ok(Claims { release: self.release, ..claims })
     }
+
+    pub fn to_file(&self) -> Vec<u8> {
+        FILE.encode(self)
+    }
+
+    /// Reads what [`to_file`](Self::to_file) wrote, or a bare quote or report from another tool.
+    /// Each may be binary, hexadecimal or base64.
+    pub fn from_file(file: &[u8]) -> Result<Self, Refusal> {
+        let text: String = decode_text(file).split_whitespace().collect();
+        let decoded = hex::decode(text.trim_start_matches("0x")).ok();
+        let report =
+            decoded.or_else(|| STANDARD.decode(&text).ok()).unwrap_or_else(|| file.to_vec());
+        let platform = match report[..] {
+            [1, ..] => return FILE.decode(&report).map_err(|e| Refusal::Malformed(e.to_string())),
+            // Both vendors start with a version: AMD's has four bytes, Intel's two.
+            [_, 0, 0, 0, ..] => amd::Report::parse(&report).map(|_| PlatformKind::Snp)?,
+            [_, 0, ..] => intel::platform_of(&report)?,
+            _ => {
+                let cause = "it is no SGX or TDX quote, SEV-SNP report, or file of Phoenix's";
+                return Err(Refusal::Malformed(cause.into()));
+            }
+        };
+        Ok(Self::new(platform, report, Vec::new()))
+    }
 }
 
-impl Claims {
-    pub(crate) fn check_current(&self, now: Time) -> Result<(), Refusal> {
-        match self.expires {
-            Some(expired) if expired <= now => Err(Refusal::Expired(expired)),
-            _ => Ok(()),
+impl Build {
+    pub fn to_sign(&self) -> ReportData {
+        let digest = Digest::of_parts("phoenix build 1", &[&self.digest.0, &self.report_data.0]);
+        ReportData::new("init", &digest)
+    }
+
+    /// The identity of the build `digest` on a machine whose bare evidence has `machine`.
+    pub fn identity(machine: &Digest, digest: &Digest) -> Digest {
+        Digest::of_parts("phoenix conclave identity 1", &[&machine.0, &digest.0])
+    }
+
+    fn apply(&self, claims: &mut Claims) -> Result<(), Refusal> {
+        if claims.report_data != self.to_sign() {
+            return Err(Refusal::NotGenuine("it was made for another build or request".into()));
         }
+        let layers = [("machine_identity", claims.identity), ("build", self.digest)];
+        claims.details.extend(layers.map(|(name, digest)| (name, digest.to_string().into())));
+        claims.identity = Self::identity(&claims.identity, &self.digest);
+        claims.report_data = self.report_data;
+        Ok(())
     }
 }
 
@@ -127,12 +166,6 @@ impl Release {
 
     fn message(identity: &Digest, version: u64) -> Vec<u8> {
         [&identity.0[..], &version.to_be_bytes()].concat()
-    }
-}
-
-impl fmt::Display for TcbStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
     }
 }
 

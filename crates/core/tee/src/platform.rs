@@ -35,6 +35,20 @@ pub struct PlatformError {
     pub cause: String,
 }
 
+impl PlatformKind {
+    /// What must be said wherever this platform runs.
+    pub fn warning(self) -> Option<&'static str> {
+        match self {
+            Self::Sim => Some(crate::Sim::WARNING),
+            Self::Tpm => Some(
+                "platform tpm proves what was booted, but does not hide memory from a hypervisor \
+                 or from root",
+            ),
+            Self::Sgx | Self::Tdx | Self::Snp => None,
+        }
+    }
+}
+
 impl fmt::Display for PlatformKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -1,14 +1,13 @@
 //! Which provisioners and conclaves an owner trusts: `policy.toml`, and its copy in each site.
 
-use std::fmt::Display;
-
 use clock::Time;
 use notation::List;
 use secret::{Digest, PublicKey};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Claims, PlatformKind, Refusal, TcbStatus};
+use crate::rule::Mismatch;
+use crate::{Claims, Refusal, Rule};
 
 /// A peer passes if any entry for its kind accepts it.
 ///
@@ -21,40 +20,6 @@ pub struct Policy {
     pub provisioner: Vec<Rule>,
     #[serde(default, deserialize_with = "conclave_rules")]
     pub conclave: Vec<Rule>,
-}
-
-/// One entry. Every condition in it must hold.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Rule {
-    pub platform: PlatformKind,
-    /// The key that signs evidence, on a platform with no vendor behind it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub root: Option<PublicKey>,
-    #[serde(default, skip_serializing_if = "List::is_empty")]
-    pub identity: List<Digest>,
-    /// Accepts, in place of `identity`, each build that this key signed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub release_key: Option<PublicKey>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub min_version: Option<u64>,
-    /// If empty, only `UpToDate`.
-    #[serde(default, skip_serializing_if = "List::is_empty")]
-    pub tcb: List<TcbStatus>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub debug: bool,
-    /// A provisioner's identity key.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub key: Option<PublicKey>,
-}
-
-/// The first condition of an entry that does not hold.
-struct Mismatch {
-    /// How many held before it.
-    passed: usize,
-    field: &'static str,
-    found: String,
-    wanted: String,
 }
 
 impl Policy {
@@ -81,6 +46,18 @@ impl Policy {
         claims.check_current(now)?;
         check_any("conclave", &self.conclave, claims, None)
     }
+
+    /// For evidence in a file, which has no role and proves no identity key: passes if an entry of
+    /// either kind accepts it, leaving `key` aside. It must never release a secret.
+    pub fn check_file(&self, claims: &Claims) -> Result<(), Refusal> {
+        let keyless = self.provisioner.iter().map(|rule| Rule { key: None, ..rule.clone() });
+        let as_provisioner = check_any("provisioner", &keyless.collect::<Vec<_>>(), claims, None);
+        match check_any("conclave", &self.conclave, claims, None) {
+            Err(_) if as_provisioner.is_ok() => Ok(()),
+            Err(Refusal::NoEntry(_)) if !self.provisioner.is_empty() => as_provisioner,
+            as_conclave => as_conclave,
+        }
+    }
 }
 
 fn check_any(
@@ -98,84 +75,6 @@ fn check_any(
     }
     let Mismatch { field, found, wanted, .. } = nearest.ok_or(Refusal::NoEntry(section))?;
     Err(Refusal::Policy { section, field, found, wanted })
-}
-
-impl Rule {
-    pub fn sim(root: PublicKey, identity: Digest) -> Self {
-        Self {
-            platform: PlatformKind::Sim,
-            root: Some(root),
-            identity: List(vec![identity]),
-            release_key: None,
-            min_version: None,
-            tcb: List::default(),
-            debug: false,
-            key: None,
-        }
-    }
-
-    fn check(&self, claims: &Claims, key: Option<PublicKey>) -> Result<(), Mismatch> {
-        one_of(0, "platform", Some(claims.platform), &[self.platform])?;
-        if claims.root.is_some() || self.root.is_some() {
-            one_of(1, "root", claims.root, self.root.as_slice())?;
-        }
-        match self.release_key {
-            None => one_of(2, "identity", Some(claims.identity), &self.identity)?,
-            Some(wanted) => one_of(2, "release_key", claims.release.map(|it| it.key), &[wanted])?,
-        }
-        let version = claims.release.map_or(0, |release| release.version);
-        if let Some(least) = self.min_version.filter(|&least| version < least) {
-            let (found, wanted) = (version.to_string(), format!("at least {least}"));
-            return Err(Mismatch { passed: 3, field: "version", found, wanted });
-        }
-        if !self.tcb.is_empty() {
-            one_of(4, "tcb", claims.tcb, &self.tcb)?;
-        } else if claims.tcb.is_some() {
-            one_of(4, "tcb", claims.tcb, &[TcbStatus::UpToDate])?;
-        }
-        if !self.debug {
-            one_of(5, "debug", Some(claims.debug), &[false])?;
-        }
-        self.key.map_or(Ok(()), |wanted| one_of(6, "key", key, &[wanted]))
-    }
-
-    /// Why this entry cannot be what its writer meant.
-    fn flaw(&self) -> Option<&'static str> {
-        let has_vendor = !matches!(self.platform, PlatformKind::Sim | PlatformKind::Tpm);
-        if self.identity.is_empty() == self.release_key.is_none() {
-            Some("needs either `identity` or `release_key`, and not both")
-        } else if self.min_version.is_some() && self.release_key.is_none() {
-            Some("has `min_version`, which needs `release_key`")
-        } else if self.platform == PlatformKind::Sim && self.root.is_none() {
-            Some("is for sim and needs `root`, because anyone can make sim evidence")
-        } else if has_vendor && self.root.is_some() {
-            Some("has `root`, but its platform's root is the vendor's")
-        } else if !has_vendor && !self.tcb.is_empty() {
-            Some("has `tcb`, which its platform does not report")
-        } else {
-            None
-        }
-    }
-}
-
-fn one_of<T: PartialEq + Display>(
-    passed: usize,
-    field: &'static str,
-    found: Option<T>,
-    wanted: &[T],
-) -> Result<(), Mismatch> {
-    const MOST_SHOWN: usize = 4;
-    if found.as_ref().is_some_and(|found| wanted.contains(found)) {
-        return Ok(());
-    }
-    let mut shown: Vec<String> = wanted.iter().take(MOST_SHOWN).map(T::to_string).collect();
-    match wanted.len() {
-        0 => shown.push("none".into()),
-        1..=MOST_SHOWN => {}
-        all => shown.push(format!("{} more", all - MOST_SHOWN)),
-    }
-    let found = found.map_or("missing".into(), |found| found.to_string());
-    Err(Mismatch { passed, field, found, wanted: shown.join(" or ") })
 }
 
 fn provisioner_rules<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Rule>, D::Error> {
@@ -208,7 +107,7 @@ mod tests {
     use secret::{Key, Signer};
 
     use super::*;
-    use crate::{Platform, Release, ReportData, Sim};
+    use crate::{Platform, PlatformKind, Release, ReportData, Sim, TcbStatus};
 
     const NOW: Time = Time::from_secs(1000);
 
@@ -326,6 +225,12 @@ mod tests {
             ("platform = 'sim'\nidentity = 'HASH'", "needs `root`"),
             ("platform = 'tdx'\nidentity = 'HASH'\nmin_version = 1", "needs `release_key`"),
             ("platform = 'tdx'\nidentity = 'HASH'\nkey = 'KEY'", "pins only provisioners"),
+            ("platform = 'tpm'\nidentity = 'HASH'", "needs `root` (sha256"),
+            ("platform = 'snp'\nidentity = 'HASH'\nroot = 'sha256:HASH'", "is the vendor's"),
+            ("platform = 'snp'\nidentity = 'HASH'\ntcb = 'UpToDate'", "snp takes `min_tcb`"),
+            ("platform = 'tdx'\nidentity = 'HASH'\nmin_tcb = { snp = 1 }", "only snp"),
+            ("platform = 'sgx'\nsigner = 'HASH'", "`signer` and `product` together"),
+            ("platform = 'tdx'\nsigner = 'HASH'\nproduct = 1", "only sgx"),
             ("platform = 'tdx'\nidentiy = 'HASH'", ":3: unknown key `identiy`; did you mean"),
             ("platform = 'tdx'\nidentity = 'ab'", ":3: a hash is 64 hexadecimal digits"),
         ] {

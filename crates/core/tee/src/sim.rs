@@ -9,7 +9,7 @@ use notation::Format;
 use secret::{Digest, Key, PublicKey, Signature, Signer};
 use serde::{Deserialize, Serialize};
 
-use crate::{Claims, Evidence, Platform, PlatformError, PlatformKind, Refusal, ReportData};
+use crate::{Claims, Evidence, Platform, PlatformError, PlatformKind, Refusal, ReportData, Root};
 
 /// For development and CI. Whoever starts one must say [`Sim::WARNING`].
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ impl Platform for Sim {
             debug: self.debug,
         });
         report.extend(signer.sign(LABEL, &report).0);
-        Ok(Evidence { platform: self.kind(), report, collateral: Vec::new(), release: None })
+        Ok(Evidence::new(self.kind(), report, Vec::new()))
     }
 
     /// It changes with the build, as on hardware, so that recovery is exercised under `sim` too.
@@ -97,16 +97,8 @@ pub(crate) fn verify(report: &[u8]) -> Result<Claims, Refusal> {
         REPORT.decode(signed).map_err(|error| Refusal::NotGenuine(error.to_string()))?;
     root.verify(LABEL, signed, &Signature(*signature))
         .map_err(|_| Refusal::NotGenuine("the sim root did not sign this report".into()))?;
-    Ok(Claims {
-        platform: PlatformKind::Sim,
-        identity,
-        report_data,
-        debug,
-        tcb: None,
-        root: Some(root),
-        release: None,
-        expires: None,
-    })
+    let claims = Claims::new(PlatformKind::Sim, identity, report_data);
+    Ok(Claims { debug, root: Some(Root::Sim(root)), ..claims })
 }
 
 fn signer(root: &Key) -> Signer {
