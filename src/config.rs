@@ -26,7 +26,7 @@ struct Tables {
 }
 
 impl Config {
-    /// Reads it for one machine under `sim`, with every file that it names.
+    /// Reads it for one machine, with every file that it names.
     pub(crate) fn read(path: &Path, allow_plain: bool, now: Time) -> Result<Self, ConfigError> {
         Self::read_at(path, allow_plain, |_| Ok(now))
     }
@@ -38,9 +38,11 @@ impl Config {
         now: impl FnOnce(Option<&roughtime::Table>) -> Result<Time, E>,
     ) -> Result<Self, E> {
         let file = ConfigFile::read(path)?;
-        let Tables { edge, time, site } = file.parse()?;
+        let Tables { mut edge, time, site } = file.parse()?;
         let now = now(time.as_ref())?;
-        let reader = Reader { file: &file, now, only_sim: true, allow_plain };
+        edge.platform.resolve(&file);
+        let only_sim = edge.platform.for_one_machine() == tee::PlatformKind::Sim;
+        let reader = Reader { file: &file, now, only_sim, allow_plain };
         Ok(Self { edge, time, sites: reader.drafts(site)? })
     }
 }

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{check, owner, site, timeserver, trust, up, verify};
+use commands::{check, doctor, evidence, owner, site, timeserver, trust, up, verify};
 use failure::Failure;
 use state::State;
 
@@ -50,6 +50,11 @@ enum Command {
     Verify(verify::Arguments),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
+    /// Say what this machine offers, and what is missing
+    Doctor(doctor::Arguments),
+    /// Work with evidence from a TEE
+    #[command(subcommand)]
+    Evidence(evidence::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// What a conclave is made of. Only Phoenix itself runs these.
@@ -70,6 +75,8 @@ fn main() -> ExitCode {
         Command::Timeserver(arguments) => {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))
         }
+        Command::Doctor(arguments) => block_on(doctor::run(arguments)),
+        Command::Evidence(command) => evidence::run(command),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "phoenix", &mut script);

@@ -1,6 +1,8 @@
 //! One module a command.
 
 pub(crate) mod check;
+pub(crate) mod doctor;
+pub(crate) mod evidence;
 pub(crate) mod owner;
 pub(crate) mod site;
 pub(crate) mod timeserver;

@@ -23,6 +23,7 @@ mod large_bodies;
 mod lifecycle;
 mod origin_login;
 mod origins;
+mod platforms;
 mod proxying;
 mod purging;
 mod randomness;

@@ -9,10 +9,10 @@ use clock::Clock;
 use conclave::{Conclave, Setup};
 use manifest::{Manifest, Role};
 use owner::{Contact, OwnerKeys};
-use tee::{Policy, Sim};
+use platform::Choice;
 
 use super::publisher::Publisher;
-use super::{listen, welcome};
+use super::{listen, pinning, welcome};
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::members::{self, ADMIN, HTTP, LISTEN, Listeners};
@@ -44,12 +44,11 @@ impl Machine {
         }
 
         let timing = Timing::start(config.time, &home)?;
-
-        // The owner trusts exactly this build, under this folder's own `sim` root.
-        let (root, manifests) = (home.sim_root()?, [Manifest::provisioner(), Manifest::edge()]);
-        let manifests = manifests.map(|manifest| timing.measure(manifest));
-        let [for_provisioner, for_edge] = manifests.each_ref().map(conclave::identity);
-        let policy = Policy::sim(Sim::public_root(&root), for_provisioner?, for_edge?);
+        let manifests = [Manifest::provisioner(), Manifest::edge()].map(|it| timing.measure(it));
+        let (wanted, cache) = (&config.edge.platform, state.path().join("collateral"));
+        let platform =
+            Choice::new(wanted.for_one_machine(), wanted, home.sim_root()?, Some(&cache));
+        let policy = pinning::policy(&manifests, &platform, state, &timing.clock).await?;
         state.publish_policy(&policy)?;
 
         // Purge keys carry the provisioner's address, so it stays the same where it can.
@@ -63,7 +62,7 @@ impl Machine {
         let settings = provisioner::Settings { owners, conclaves: policy.clone() };
         let setup = members::setup(&settings, socket, vec![state.folder("provisioner")?]);
         let provisioner =
-            Conclave::start(&manifests[0], &root, [(Role::Provisioner, timing.add_to(setup))])
+            Conclave::start(&manifests[0], &platform, [(Role::Provisioner, timing.add_to(setup))])
                 .await?;
         let contact = Contact { addresses: provisioners.clone(), policy };
         let mut publisher = Publisher::new(state, contact, timing.clock.clone())?;
@@ -78,7 +77,7 @@ impl Machine {
             (Role::Edge, edge_setup(&config.edge, &listeners, &folders)),
         ];
         let setups = setups.map(|(role, setup)| (role, timing.add_to(setup)));
-        let conclave = Conclave::start(&manifests[1], &root, setups).await?;
+        let conclave = Conclave::start(&manifests[1], &platform, setups).await?;
         conclave.ready().await?;
         publisher.await_live(pushed).await?;
         Ok(Self {
@@ -109,6 +108,9 @@ impl Machine {
             config.edge.listen = self.settings.listen.clone();
             config.edge.http = self.settings.http.clone();
             config.edge.admin = self.settings.admin.clone();
+        }
+        if config.edge.platform != self.settings.platform {
+            return Err(Failure::new("the platform changes only with a restart"));
         }
         self.timing.reload(config.time.as_ref());
         let pushed = self.publisher.push(config.sites).await?;

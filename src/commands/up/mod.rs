@@ -5,6 +5,7 @@
 
 mod listen;
 mod machine;
+mod pinning;
 mod publisher;
 mod welcome;
 
@@ -108,18 +109,19 @@ impl Arguments {
         }
         let from_file = !config.sites.is_empty();
         if !from_file {
-            config.sites.push(self.site()?);
+            let only_sim = config.edge.platform.for_one_machine() == tee::PlatformKind::Sim;
+            config.sites.push(self.site(only_sim)?);
         }
         Ok((config, from_file))
     }
 
-    fn site(&self) -> Result<Draft, Failure> {
+    fn site(&self, only_sim: bool) -> Result<Draft, Failure> {
         // Parsed here, because clap would repeat a bad URL with any password in it.
         let origin = |url: &String| {
             let url: OriginUrl =
                 url.parse().map_err(|e| Failure::usage(format!("--origin: {e}")))?;
             let origin = Origin { allow_plain: self.allow_plain_origin, ..url.into() };
-            if origin.is_permitted(true) {
+            if origin.is_permitted(only_sim) {
                 return Ok(origin);
             }
             Err(Failure::usage(format!(

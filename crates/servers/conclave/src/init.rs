@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use manifest::Role;
-use tee::Sim;
+use manifest::{Manifest, Role};
+use platform::Choice;
+use tee::Platform;
 
-use crate::message::{FromParent, ToParent};
+use crate::message::{FromParent, NO_ROLE, ToParent};
 use crate::post::{Post, Sender};
 use crate::process::{enter, log};
 use crate::supervise::{Members, Seat};
@@ -38,7 +39,7 @@ pub fn run_init() -> ExitCode {
 
 /// Returns only when no member is left.
 async fn run(post: &Post) -> io::Result<()> {
-    let members = receive_start(post).await?;
+    let Some(members) = receive_start(post).await? else { return Ok(()) };
     randomness::require(members.platform.kind()).map_err(io::Error::other)?;
     let supervising = join_all(members.seats.iter().map(|seat| members.supervise(seat)));
     let announcing = async {
@@ -53,24 +54,34 @@ async fn run(post: &Post) -> io::Result<()> {
     }
 }
 
-async fn receive_start(post: &Post) -> io::Result<Members> {
+async fn receive_start(post: &Post) -> io::Result<Option<Members>> {
     let mut setups = BTreeMap::<Role, Arc<Setup>>::new();
     loop {
         match post.receive().await? {
             (FromParent::Setup(role, setup), sockets) => {
                 setups.insert(role, setup.unpack(sockets)?);
             }
-            (FromParent::Start { manifest, sim_root }, _) => {
-                let identity = identity(&manifest).map_err(io::Error::other)?;
-                let platform = Arc::new(Sim::new(sim_root, identity));
+            (FromParent::Probe(manifest, choice), _) => {
+                let platform = open(&manifest, *choice).await?;
+                let evidence = tokio::task::spawn_blocking(move || platform.evidence(&NO_ROLE));
+                let evidence = evidence.await?.map_err(io::Error::other)?;
+                return post.send(&ToParent::Evidence(evidence.into()), &[]).await.and(Ok(None));
+            }
+            (FromParent::Start(manifest, choice), _) => {
+                let platform = open(&manifest, *choice).await?;
                 let seats = manifest.members().iter().map(|entry| {
                     Seat::new(entry.clone(), setups.remove(&entry.role).unwrap_or_default())
                 });
-                return Ok(Members { seats: seats.collect(), manifest, platform });
+                return Ok(Some(Members { seats: seats.collect(), manifest, platform }));
             }
             (FromParent::Stop(_), _) => return Err(io::Error::other("stopped before the start")),
         }
     }
+}
+
+async fn open(manifest: &Manifest, choice: Choice) -> io::Result<Arc<dyn Platform>> {
+    let build = identity(manifest).map_err(io::Error::other)?;
+    tokio::task::spawn_blocking(move || choice.open(build)).await?.map_err(io::Error::other)
 }
 
 /// Goes on listening during a drain, because the parent's death must cut that short.
@@ -86,7 +97,7 @@ async fn obey(post: &Post, members: &Members) {
                     (None, _) => {}
                 },
                 FromParent::Stop(grace) => _ = stop.send(grace),
-                FromParent::Start { .. } => break,
+                FromParent::Start(..) | FromParent::Probe(..) => break,
             }
         }
         members.kill();

@@ -17,6 +17,7 @@ mod supervise;
 
 pub use init::run_init;
 pub use member::{Member, MemberError, run_member};
-pub use parent::{Conclave, ConclaveError, identity};
+pub use parent::{Conclave, ConclaveError, evidence, identity};
 pub use randomness::check_randomness;
+pub use sandbox::sandbox_support;
 pub use setup::Setup;

@@ -7,30 +7,32 @@ use std::time::Duration;
 use channel::Call;
 use manifest::{Manifest, Role, Sandbox, TimeTrust};
 use notation::Size;
+use platform::Choice;
 use secret::{Digest, Key};
 use serde::{Deserialize, Serialize};
-use tee::Evidence;
+use tee::{Evidence, ReportData};
 
 use crate::setup::Packed;
 
 /// Of the calls to init, whose largest reply is evidence with its collateral.
 pub(crate) const CALL_LIMIT: Size = Size::kib(256);
+/// The report data of a probe. It names no role, so no channel takes it.
+pub(crate) const NO_ROLE: ReportData = ReportData([0; 64]);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FromParent {
     /// Before `Start`, and again on each reload.
     Setup(Role, Packed),
-    Start {
-        manifest: Manifest,
-        #[serde(with = "secret::exposed")]
-        sim_root: Key,
-    },
+    Start(Manifest, Box<Choice>),
+    /// In place of `Start`: init gives its evidence and ends.
+    Probe(Manifest, Box<Choice>),
     Stop(Duration),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToParent {
     Ready,
+    Evidence(Box<Evidence>),
     Failed(String),
 }
 

@@ -5,13 +5,14 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use manifest::{Manifest, Role};
-use secret::{Digest, Key};
-use tee::Sim;
+use platform::Choice;
+use secret::Digest;
+use tee::{Evidence, PlatformKind, Sim};
 use tokio::process::Child;
 use tokio::sync::watch;
 
 use crate::Setup;
-use crate::message::{FromParent, ToParent};
+use crate::message::{FromParent, NO_ROLE, ToParent};
 use crate::post::Post;
 use crate::process::{log, spawn};
 
@@ -43,16 +44,35 @@ pub fn identity(manifest: &Manifest) -> Result<Digest, ConclaveError> {
         .map_err(|error| ConclaveError(format!("cannot measure the executable: {error}")))
 }
 
+/// The evidence that a conclave with this manifest would give here, for no role and no channel.
+/// Only hardware knows its own measurements, so this starts an init with no members to ask it.
+pub async fn evidence(manifest: &Manifest, platform: &Choice) -> Result<Evidence, ConclaveError> {
+    if platform.kind() == PlatformKind::Sim {
+        let evidence = platform.open(identity(manifest)?).and_then(|sim| sim.evidence(&NO_ROLE));
+        return evidence.map_err(|error| ConclaveError(error.to_string()));
+    }
+    let (mut init, post) = spawn(&["init"]).map_err(unreachable)?;
+    let probe = FromParent::Probe(manifest.clone(), platform.clone().into());
+    post.send(&probe, &[]).await.map_err(unreachable)?;
+    let answer = post.receive().await;
+    _ = init.wait().await;
+    match answer.map_err(unreachable)?.0 {
+        ToParent::Evidence(evidence) => Ok(*evidence),
+        ToParent::Failed(cause) => Err(ConclaveError(cause)),
+        ToParent::Ready => Err(ConclaveError("init sent a letter out of turn".into())),
+    }
+}
+
 impl Conclave {
-    /// Starts init under `sim`, and says once what that means. A member that `setups` leaves out
+    /// Starts init, and says once what its platform does not protect. A member that `setups` leaves out
     /// gets an empty one.
     pub async fn start(
         manifest: &Manifest,
-        sim_root: &Key,
+        platform: &Choice,
         setups: impl IntoIterator<Item = (Role, Setup)>,
     ) -> Result<Self, ConclaveError> {
         static WARNED: Once = Once::new();
-        WARNED.call_once(|| log(Sim::WARNING));
+        WARNED.call_once(|| platform.kind().warning().into_iter().for_each(log));
         let (init, post) = spawn(&["init"])
             .map_err(|error| ConclaveError(format!("cannot start init: {error}")))?;
         let (post, (states, state)) = (Arc::new(post), watch::channel(State::Starting));
@@ -62,7 +82,7 @@ impl Conclave {
         for (role, setup) in setups {
             conclave.reload(role, setup).await?;
         }
-        let start = FromParent::Start { manifest: manifest.clone(), sim_root: sim_root.clone() };
+        let start = FromParent::Start(manifest.clone(), platform.clone().into());
         conclave.post.send(&start, &[]).await.map_err(unreachable)?;
         Ok(conclave)
     }
@@ -127,6 +147,7 @@ async fn follow(mut init: Child, post: Arc<Post>, state: watch::Sender<State>) {
     while let Ok((letter, _)) = post.receive().await {
         match letter {
             ToParent::Ready => _ = state.send_replace(State::Ready),
+            ToParent::Evidence(_) => {}
             ToParent::Failed(cause) => failure = Some(cause),
         }
     }

@@ -73,7 +73,7 @@ impl Post {
         let [length, count] = header.map(|number| u32::from_be_bytes(number) as usize);
         let (limit, most) = match self.from {
             Sender::Parent => (Size::mib(64), 16_384),
-            Sender::Child => (Size::kib(64), 0),
+            Sender::Child => (Size::kib(128), 0),
         };
         if length > limit.as_usize() || count > most {
             let cause = format!("a letter may have at most {limit} and {most} sockets");

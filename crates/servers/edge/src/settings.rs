@@ -31,6 +31,9 @@ pub struct Settings {
     pub workers: Option<NonZeroUsize>,
     /// Whether visitors may ask for evidence, which names the hardware.
     pub evidence: bool,
+    /// For init. The edge itself is not told.
+    #[serde(skip_serializing)]
+    pub platform: platform::Settings,
     pub cache: CacheSizes,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -124,6 +127,7 @@ impl Default for Settings {
             proxy_protocol: List::default(),
             workers: None,
             evidence: false,
+            platform: platform::Settings::default(),
             cache: CacheSizes::default(),
             limits: Limits::default(),
             timeouts: Timeouts::default(),

@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, RulesetStatus,
-    Scope, make_bitflags, path_beneath_rules,
+    ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError, RulesetStatus, Scope, make_bitflags, path_beneath_rules,
 };
 use manifest::Sandbox;
 
@@ -33,6 +33,11 @@ const RESOLVER: &[&str] = &[
     "/usr/lib",
     "/usr/lib64",
 ];
+
+pub(super) fn is_available() -> bool {
+    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    strict.handle_access(AccessFs::from_all(ABI::V1)).and_then(Ruleset::create).is_ok()
+}
 
 /// Returns whether the kernel has Landlock.
 pub(super) fn confine(profile: Sandbox, folders: &[PathBuf]) -> io::Result<bool> {

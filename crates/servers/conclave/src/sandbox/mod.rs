@@ -12,6 +12,12 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 
 use crate::process::log;
 
+/// Whether the kernel has Landlock, and whether it has seccomp.
+pub fn sandbox_support() -> (bool, bool) {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    (files::is_available(), status.contains("\nSeccomp:"))
+}
+
 /// Confines this thread and those that it starts. What the kernel lacks is said, and skipped.
 pub(crate) fn enter(role: Role, profile: Sandbox, folders: &[PathBuf]) -> io::Result<()> {
     if !files::confine(profile, folders)? {

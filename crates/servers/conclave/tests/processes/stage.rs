@@ -43,7 +43,9 @@ impl Stage {
             addresses.insert(member.role, address);
             (member.role, setup)
         });
-        let conclave = Conclave::start(manifest, &Key::generate(), setups).await.unwrap();
+        let conclave = Conclave::start(manifest, &platform::Choice::sim(Key::generate()), setups)
+            .await
+            .unwrap();
         Self { conclave, addresses, host }
     }
 

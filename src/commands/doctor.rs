@@ -1,0 +1,113 @@
+//! `phoenix doctor`: what this machine offers, and what is missing. It changes nothing.
+
+use std::path::PathBuf;
+
+use clock::Clock;
+use manifest::Manifest;
+use platform::{Choice, Offer};
+use secret::Key;
+use serde::Serialize;
+use tee::PlatformKind;
+
+use crate::config::Config;
+use crate::failure::Failure;
+use crate::output::{print, print_json};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// A phoenix.toml, whose platform is then asked for evidence
+    file: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// The one that `up` would use.
+    platform: PlatformKind,
+    checks: Vec<Check>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    ok: bool,
+    detail: String,
+}
+
+const UNTRIED: &str = "the drivers for sgx, tdx and snp have run only against mocks, and the one \
+    for tpm only against swtpm; the verifiers for sgx, tdx and snp have run on evidence from real hardware";
+
+pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
+    let config = arguments.file.map(|file| Config::read(&file, true, Clock::host().now()));
+    let settings = config.transpose()?.unwrap_or_default().edge.platform;
+    let platform = settings.for_one_machine();
+    let mut checks: Vec<_> = platform::offers().into_iter().map(Check::of_offer).collect();
+    let (landlock, seccomp) = conclave::sandbox_support();
+    checks.extend([
+        Check::new(
+            "landlock",
+            needs(landlock, "Linux 5.13 with Landlock"),
+            "confines members' files",
+        ),
+        Check::new(
+            "seccomp",
+            needs(seccomp, "a kernel with seccomp"),
+            "confines members' system calls",
+        ),
+        Check::new("rdrand", conclave::check_randomness(), "keeps keys unpredictable to the host"),
+    ]);
+    let mut notes: Vec<String> = platform.warning().into_iter().map(String::from).collect();
+    let mut failure = None;
+    if platform != PlatformKind::Sim {
+        let choice = Choice::new(platform, &settings, Key::generate(), None);
+        let claims = async {
+            let evidence = conclave::evidence(&Manifest::edge(), &choice).await?;
+            Ok::<_, Failure>(evidence.verify(Clock::host().now())?)
+        };
+        let made = claims.await.map(|claims| notes.extend(claims.warnings()));
+        let made = made.map_err(|cause| cause.to_string());
+        failure = made.is_err().then(|| Failure::new(format!("{platform} gives no evidence")));
+        checks.push(Check::new("evidence", made, "was made, and verifies"));
+    }
+    notes.push(UNTRIED.into());
+
+    let report = Report { platform, checks, notes };
+    if arguments.json {
+        print_json(&report)?;
+    } else {
+        for Check { name, ok, detail } in &report.checks {
+            print(format!("{name:<9} {:<4} {detail}", if *ok { "yes" } else { "no" }));
+        }
+        print(format!("\n`phoenix up` would run on {platform}."));
+        report.notes.iter().for_each(|note| print(format!("Note: {note}.")));
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+impl Check {
+    fn new(name: impl ToString, outcome: Result<(), String>, if_ok: &str) -> Self {
+        Self {
+            name: name.to_string(),
+            ok: outcome.is_ok(),
+            detail: outcome.err().unwrap_or(if_ok.into()),
+        }
+    }
+
+    fn of_offer(Offer { kind, sign, present, missing }: Offer) -> Self {
+        let source = match kind {
+            PlatformKind::Sgx => "an enclave under Gramine",
+            PlatformKind::Tdx => "a TDX guest with the tdx-guest module",
+            PlatformKind::Snp => "an SEV-SNP guest with the sev-guest module",
+            PlatformKind::Tpm | PlatformKind::Sim => "a TPM 2.0",
+        };
+        let found = needs(present, &format!("{source}: there is no {sign}"));
+        Self::new(kind, found.and(missing.map_or(Ok(()), Err)), sign)
+    }
+}
+
+fn needs(has: bool, what: &str) -> Result<(), String> {
+    if has { Ok(()) } else { Err(format!("needs {what}")) }
+}
