@@ -20,6 +20,16 @@ def ratio(load: Load, results: Mapping[str, Result]) -> float | None:
     )
 
 
+def spread(load: Load, results: Mapping[str, Result]) -> str:
+    """The lowest and highest ratio of a single round."""
+    if ratio(load, results) is None:
+        return ""
+    peers = zip(*(results[peer].cpu_us for peer in load.judged_against), strict=True)
+    ours = results["phoenix"].cpu_us
+    ratios = [min(theirs) / own for theirs, own in zip(peers, ours, strict=True)]
+    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
 def as_json(results: Results) -> dict[str, object]:
     return {
         load.name: {
@@ -35,7 +45,7 @@ def as_json(results: Results) -> dict[str, object]:
 
 
 def as_tables(results: Results, names: Sequence[str]) -> str:
-    costs = [["CPU µs a request", *names, "ratio", "goal"]]
+    costs = [["CPU µs a request", *names, "ratio", "in single rounds", "goal"]]
     latencies = [["p50 / p99 µs", *names]]
     for load, row in results.items():
         cells = [row.get(name) for name in names]
@@ -43,13 +53,19 @@ def as_tables(results: Results, names: Sequence[str]) -> str:
         verdict = "" if times is None else f"{times:.2f}"
         goal = f"{load.goal}" + (" (missed)" if times and times < load.goal else "")
         costs.append(
-            [load.title, *(f"{c.cost:.1f}" if c else "" for c in cells), verdict, goal]
+            [
+                load.title,
+                *(f"{c.cost:.1f}" if c else "" for c in cells),
+                verdict,
+                spread(load, row),
+                goal,
+            ]
         )
-        spread = [
+        times_taken = [
             f"{c.p50_us:.0f} / {c.p99_us:.0f}" if c and c.p50_us else "" for c in cells
         ]
-        if any(spread):
-            latencies.append([load.title, *spread])
+        if any(times_taken):
+            latencies.append([load.title, *times_taken])
     starts = [["median of the starts", "ms to the first response", "MiB resident then"]]
     for name in names:
         if own := [row[name] for row in results.values() if name in row]:
