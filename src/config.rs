@@ -1,5 +1,6 @@
 //! `phoenix.toml`.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use clock::Time;
@@ -43,7 +44,13 @@ impl Config {
         edge.platform.resolve(&file);
         let only_sim = edge.platform.for_one_machine() == tee::PlatformKind::Sim;
         let reader = Reader { file: &file, now, only_sim, allow_plain };
-        Ok(Self { edge, time, sites: reader.drafts(site)? })
+        let sites = reader.drafts(site)?;
+        // Sites that share rule files share their warnings too.
+        let mut shown = HashSet::new();
+        let warnings =
+            sites.iter().flat_map(|site| &site.warnings).filter(|text| shown.insert(*text));
+        warnings.for_each(|text| crate::output::log(format!("warning: {text}")));
+        Ok(Self { edge, time, sites })
     }
 }
 

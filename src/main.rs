@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{check, doctor, evidence, owner, site, timeserver, trust, up, verify};
+use commands::{check, doctor, evidence, owner, site, timeserver, trust, up, verify, waf};
 use failure::Failure;
 use state::State;
 
@@ -55,6 +55,9 @@ enum Command {
     /// Work with evidence from a TEE
     #[command(subcommand)]
     Evidence(evidence::Command),
+    /// Try firewall rules
+    #[command(subcommand)]
+    Waf(waf::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// What a conclave is made of. Only Phoenix itself runs these.
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
         }
         Command::Doctor(arguments) => block_on(doctor::run(arguments)),
         Command::Evidence(command) => evidence::run(command),
+        Command::Waf(command) => waf::run(&command),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "phoenix", &mut script);

@@ -33,6 +33,8 @@ struct SiteReport {
     domains: Vec<String>,
     origins: Vec<String>,
     certificates: Vec<CertificateReport>,
+    /// How many rule and data files the firewall has.
+    waf_files: Option<usize>,
 }
 
 #[derive(Serialize)]
@@ -61,6 +63,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
         print(format!("site {}", site.domains.join(", ")));
         print(format!("  origin       {}", or(&site.origins, "the demo page")));
         print(format!("  certificate  {}", or(&texts(certificates), "from the local CA")));
+        if let Some(count) = site.waf_files {
+            print(format!("  firewall     {count} file{}", if count == 1 { "" } else { "s" }));
+        }
     }
     match report.sites.len() {
         0 => print("ok: no [[site]], so `up` serves the demo"),
@@ -81,6 +86,7 @@ impl SiteReport {
             domains: texts(&content.domains),
             origins: texts(content.origins.iter().map(|origin| &origin.url)),
             certificates: content.chains.iter().map(certificate).collect(),
+            waf_files: content.waf.as_ref().map(|waf| waf.bundle.digests().count()),
         }
     }
 }

@@ -9,3 +9,4 @@ pub(crate) mod timeserver;
 pub(crate) mod trust;
 pub(crate) mod up;
 pub(crate) mod verify;
+pub(crate) mod waf;

@@ -12,6 +12,7 @@ use secret::{Certificate, Digest, PublicKey, Recipient};
 use serde::{Deserialize, Serialize};
 use tee::Policy;
 
+use crate::firewall::Waf;
 use crate::rules::Rule;
 use crate::{Chain, Limits, Origin};
 
@@ -53,6 +54,8 @@ pub struct Content {
     pub limits: Limits,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<Rule>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waf: Option<Waf>,
     /// Whether each request goes to the owner's encrypted log.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub access_log: bool,
@@ -93,7 +96,12 @@ impl Content {
             self.origins.iter().map(|origin| (&origin.url, &origin.host)).collect();
         let shaping = self.rules.iter().enumerate().filter(|(_, rule)| rule.shapes_cached_reply());
         let rules: Vec<_> = shaping.collect();
-        Digest::of(&crate::signed::DOCUMENT.encode(&(sources, &self.origin_ca, rules)))
+        let digest =
+            Digest::of(&crate::signed::DOCUMENT.encode(&(sources, &self.origin_ca, rules)));
+        // Responses are inspected before they are stored.
+        self.waf.as_ref().map_or(digest, |waf| {
+            Digest::of_parts("phoenix firewalled cache", &[&digest.0, &waf.digest().0])
+        })
     }
 
     /// The site's origins, then its rules'.

@@ -7,6 +7,7 @@ mod chain;
 pub mod config;
 mod document;
 mod file;
+pub mod firewall;
 mod health;
 mod limits;
 mod origin;

@@ -12,6 +12,7 @@ use clock::Time;
 use notation::{ConfigError, ConfigFile, Domain, List, Period, Size, Spanned};
 use serde::Deserialize;
 
+use crate::firewall::{WafError, WafLoader, WafTable};
 use crate::rules::Rule;
 use crate::signed::MAX_DOMAINS;
 use crate::{Content, File, Limits, Origin, Site, SiteKey, Timeouts};
@@ -29,6 +30,8 @@ pub struct Draft {
     /// Whether the owner's command is to make those two as it pushes.
     pub issue_client_cert: bool,
     pub files: Vec<File>,
+    /// For the owner to see, each with its file and line.
+    pub warnings: Vec<String>,
 }
 
 /// One `[[site]]`.
@@ -46,6 +49,7 @@ pub struct SiteTable {
     lease: Option<Spanned<Period>>,
     max_body: Option<Size>,
     timeouts: Option<Spanned<Timeouts>>,
+    waf: Option<Spanned<WafTable>>,
     #[serde(default)]
     access_log: bool,
     #[serde(default)]
@@ -83,6 +87,7 @@ impl Draft {
             client_key: None,
             issue_client_cert: false,
             files: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 
@@ -99,10 +104,11 @@ impl Reader<'_> {
         let mut domains = HashMap::new();
         let mut names = HashMap::new();
         let mut drafts = Vec::new();
+        let mut firewalls = WafLoader::default();
         for table in tables {
             let at = table.domains.span();
             let named_at = table.name.as_ref().map_or(at.clone(), Spanned::span);
-            let draft = self.draft(table)?;
+            let draft = self.draft(table, &mut firewalls)?;
             for domain in &draft.content.domains {
                 if let Some(first) = domains.insert(domain.clone(), at.clone()) {
                     return Err(self.repeated(at, first, &format!("the domain {domain}")));
@@ -116,7 +122,7 @@ impl Reader<'_> {
         Ok(drafts)
     }
 
-    fn draft(&self, table: SiteTable) -> Result<Draft, ConfigError> {
+    fn draft(&self, table: SiteTable, firewalls: &mut WafLoader) -> Result<Draft, ConfigError> {
         let at = table.domains.span();
         let domains = table.domains.into_inner().0;
         if !(1..=MAX_DOMAINS).contains(&domains.len()) {
@@ -143,6 +149,9 @@ impl Reader<'_> {
         draft.content.limits = self.limits(table.max_body, table.timeouts)?;
         draft.content.access_log = table.access_log;
         self.add_rules(&mut draft, table.rule)?;
+        if let Some(waf) = &table.waf {
+            self.add_firewall(&mut draft, waf, firewalls)?;
+        }
         if let Some(paths) = &table.origin_ca {
             draft.content.origin_ca = self.certificates(paths)?;
         }
@@ -153,6 +162,25 @@ impl Reader<'_> {
             (None, None) => {}
         }
         Ok(draft)
+    }
+
+    fn add_firewall(
+        &self,
+        draft: &mut Draft,
+        table: &Spanned<WafTable>,
+        firewalls: &mut WafLoader,
+    ) -> Result<(), ConfigError> {
+        let loaded = firewalls.load(table.get_ref(), |path| self.file.resolve(path), "");
+        let loaded = loaded.map_err(|error| match error {
+            WafError::Table(cause) => self.file.error(table.span(), cause),
+            WafError::Rules(notice) => {
+                ConfigError { path: notice.file.into(), line: notice.line, cause: notice.text }
+            }
+        })?;
+        loaded.files.into_values().for_each(|file| draft.add_file(file));
+        draft.warnings.extend(loaded.warnings.iter().map(ToString::to_string));
+        draft.content.waf = Some(loaded.waf);
+        Ok(())
     }
 
     fn origins(&self, origins: Spanned<List<Origin>>) -> Result<Vec<Origin>, ConfigError> {
