@@ -17,6 +17,7 @@ mod config;
 mod crashes;
 mod failover;
 mod files;
+mod firewall;
 mod floods;
 mod http2;
 mod large_bodies;

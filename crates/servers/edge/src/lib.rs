@@ -10,6 +10,7 @@ mod compress;
 mod connection;
 mod demo;
 mod evidence;
+mod firewall;
 mod floods;
 mod head;
 mod log;
@@ -92,6 +93,7 @@ struct Edge {
     /// The limit on open files.
     files: u64,
     floods: Arc<Floods>,
+firewalls: firewall::Firewalls,
     signing: tls::Signing,
     /// The port of the first listener for HTTPS.
     https_port: u16,
@@ -122,7 +124,8 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
         open: AtomicUsize::new(0),
         files: accept::open_files(),
         floods: Arc::new(Floods::new()),
-        signing: tls::Signing::default(),
+        firewalls: firewall::Firewalls::new(),
+signing: tls::Signing::default(),
         https_port: https.map_or(443, |address| address.port()),
         stopping: AtomicBool::new(false),
         balancers: log::Seldom::default(),

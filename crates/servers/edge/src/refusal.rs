@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use clock::Time;
-use http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, DATE, RETRY_AFTER};
+use http::header::{
+    ALLOW, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, DATE, LOCATION, RETRY_AFTER,
+};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 
+use crate::firewall::Blocked;
 use crate::floods::Limit;
 
 pub(crate) const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
@@ -47,6 +50,10 @@ pub(crate) enum Refusal {
     UnknownHost,
     #[error("The site does not allow this request.")]
     Denied(StatusCode),
+    #[error("{0}")]
+    Blocked(Box<Blocked>),
+    #[error("This server cannot load the site's firewall rules, so it does not serve the site.")]
+    NoFirewall,
     #[error("The request's path has a dot segment or a NUL in it.")]
     AmbiguousPath,
     #[error("Too many requests have come in too short a time. Wait, and try again.")]
@@ -83,6 +90,8 @@ impl Refusal {
             Self::SlowHead | Self::SlowBody => class!(REQUEST_TIMEOUT, "too-slow"),
             Self::Denied(status) => (*status, "phoenix; detail=denied"),
             Self::Misdirected | Self::UnknownHost => class!(MISDIRECTED_REQUEST, "misdirected"),
+            Self::Blocked(blocked) => (blocked.status, "phoenix; detail=firewall"),
+            Self::NoFirewall => class!(SERVICE_UNAVAILABLE, "firewall"),
             Self::Unleased => class!(SERVICE_UNAVAILABLE, "no-lease"),
             Self::TooFast { .. } => class!(TOO_MANY_REQUESTS, "limited"),
             Self::Busy => class!(SERVICE_UNAVAILABLE, "limited"),
@@ -95,7 +104,12 @@ impl Refusal {
     pub(crate) fn ends_connection(&self) -> bool {
         !matches!(
             self,
-            Self::Origin(_) | Self::Denied(_) | Self::Loop | Self::TooFast { .. } | Self::Busy
+            Self::Origin(_)
+                | Self::Denied(_)
+                | Self::Blocked(_)
+                | Self::Loop
+                | Self::TooFast { .. }
+                | Self::Busy
         )
     }
 
@@ -123,6 +137,10 @@ impl Refusal {
             Self::TooFast { wait } => {
                 let seconds = wait.as_secs() + u64::from(wait.subsec_nanos() > 0);
                 headers.insert(RETRY_AFTER, seconds.into())
+            }
+            Self::Blocked(blocked) => {
+                headers.extend(blocked.location.clone().map(|location| (LOCATION, location)));
+                headers.insert("phoenix-request-id", blocked.id.clone())
             }
             Self::Busy => headers.insert(RETRY_AFTER, 1.into()),
             _ => None,

@@ -16,7 +16,7 @@ use store::{KeyRule, SiteCache};
 use tokio::sync::Semaphore;
 
 use crate::Edge;
-use crate::access::Entry;
+use crate::firewall::SiteFirewall;
 use crate::metrics::Usage;
 use crate::origins::Origins;
 use crate::tls::{self, Groups, Tickets};
@@ -36,6 +36,7 @@ pub(crate) struct Tenant {
     pub(crate) tickets: Arc<Tickets>,
     pub(crate) handshakes: Semaphore,
     pub(crate) usage: Arc<Usage>,
+    pub(crate) firewall: Option<SiteFirewall>,
     pub(crate) cache: SiteCache,
     /// By the rule that has each, as are the next.
     pub(crate) key_rules: BTreeMap<usize, Arc<KeyRule>>,
@@ -80,6 +81,7 @@ impl Tenant {
             tls: Default::default(),
             tickets,
             handshakes: Semaphore::new(HANDSHAKES),
+            firewall: edge.firewalls.of(&site, before.and_then(|before| before.firewall.as_ref())),
             cache,
             usage: before.map(|before| before.usage.clone()).unwrap_or_default(),
             key_rules,
@@ -123,8 +125,8 @@ impl Tenant {
         rule.and_then(|rule| self.rule_origins.get(&rule)).unwrap_or(&self.origins).upstream()
     }
 
-    /// Hands a finished request's entry to the owner's log.
-    pub(crate) fn log(&self, entry: &Entry) {
+    /// Hands an entry to the owner's log.
+    pub(crate) fn log(&self, entry: &impl serde::Serialize) {
         if let Ok(line) = serde_json::to_vec(entry) {
             self.log.write(&line);
         }

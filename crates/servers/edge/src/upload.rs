@@ -19,7 +19,11 @@ const TIME_PER_BYTE: Duration = Duration::from_millis(2);
 
 /// The default is an empty body.
 #[derive(Default)]
-pub(crate) struct Upload(Option<Box<Coming>>);
+pub(crate) struct Upload {
+    /// What was read and put back.
+    ahead: Bytes,
+    coming: Option<Box<Coming>>,
+}
 
 struct Coming {
     body: Incoming,
@@ -39,13 +43,13 @@ impl Upload {
         connection: &Connection,
     ) -> Result<Self, Refusal> {
         if body.is_end_stream() {
-            return Ok(Self(None));
+            return Ok(Self::default());
         }
         if body.size_hint().lower() > limit {
             return Err(Refusal::LargeBody);
         }
         let credit = connection.worker.settings().timeouts.body.0;
-        Ok(Self(Some(Box::new(Coming {
+        let coming = Coming {
             body,
             room: limit,
             credit,
@@ -53,7 +57,12 @@ impl Upload {
             timer: Box::pin(tokio::time::sleep(credit)),
             waiting: false,
             _token: connection.begin_upload(),
-        }))))
+        };
+        Ok(Self { ahead: Bytes::new(), coming: Some(Box::new(coming)) })
+    }
+
+    pub(crate) fn put_back(&mut self, bytes: Bytes) {
+        self.ahead = bytes;
     }
 }
 
@@ -91,19 +100,25 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
-        let Some(coming) = &mut self.0 else { return Poll::Ready(None) };
+        if !self.ahead.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.ahead)))));
+        }
+        let Some(coming) = &mut self.coming else { return Poll::Ready(None) };
         let frame = ready!(coming.poll_frame(cx));
         if frame.as_ref().is_none_or(|frame| frame.is_ok() && coming.body.is_end_stream()) {
-            self.0 = None;
+            self.coming = None;
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.is_none()
+        self.ahead.is_empty() && self.coming.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |coming| coming.body.size_hint())
+        let rest = self.coming.as_ref().map_or(Some(0), |coming| coming.body.size_hint().exact());
+        rest.map_or_else(SizeHint::default, |rest| {
+            SizeHint::with_exact(rest + self.ahead.len() as u64)
+        })
     }
 }

@@ -1,16 +1,19 @@
 //! The step between the cache and the origin.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use http::{HeaderValue, Request, Response, StatusCode};
+use http_body::Body;
 use http_body_util::BodyExt;
 use store::Fetch;
 
 use super::Outcome;
 use super::course::Route;
 use crate::connection::{Connection, Content, Tunnel};
+use crate::firewall::Inspection;
 use crate::metrics::Tally;
 use crate::refusal::{CACHE_STATUS, Refusal};
 use crate::tenant::Tenant;
@@ -24,6 +27,9 @@ pub(super) struct ToOrigin {
     tenant: Arc<Tenant>,
     tally: Arc<Tally>,
     route: Route,
+    inspection: Cell<Option<Box<Inspection>>>,
+    /// Whether the firewall must see each response.
+    screened: bool,
 }
 
 impl ToOrigin {
@@ -31,9 +37,13 @@ impl ToOrigin {
         connection: &Connection,
         tenant: Arc<Tenant>,
         route: Route,
+        inspection: Option<Box<Inspection>>,
     ) -> Result<Self, Refusal> {
         let tally = connection.visit().ok_or(Refusal::Misdirected)?.tally.clone();
-        Ok(Self { worker: connection.worker.clone(), tenant, tally, route })
+        let screened = inspection.as_ref().is_some_and(|inspection| inspection.wants_response());
+        let (worker, inspection) =
+            (connection.worker.clone(), Cell::new(inspection.filter(|_| screened)));
+        Ok(Self { worker, tenant, tally, route, inspection, screened })
     }
 
     pub(super) async fn open_websocket(&self, mut request: Request<Upload>) -> Outcome {
@@ -49,6 +59,16 @@ impl ToOrigin {
     }
 
     async fn send(&self, request: Request<Upload>) -> Outcome {
+        if !self.screened {
+            return self.ask(request).await;
+        }
+        // The cache may ask more than once, but only for a request with no body.
+        let inspection = self.inspection.take().ok_or(Refusal::Busy)?;
+        self.inspection.set(request.body().is_end_stream().then(|| inspection.spare()));
+        Box::pin(async { inspection.screen_response(self.ask(request).await?).await }).await
+    }
+
+    async fn ask(&self, request: Request<Upload>) -> Outcome {
         let Some(upstream) = self.tenant.upstream(self.route.rule) else {
             let page = Box::pin(demo::respond(request, self.worker.edge.simulated));
             return Ok(page.await?.map(Content::Whole));

@@ -6,6 +6,7 @@
 mod course;
 mod fetch;
 mod reply;
+mod screen;
 
 use std::future::{Ready, ready};
 use std::net::IpAddr;
@@ -24,6 +25,7 @@ use site::rules::{Answer, Plan, Visit};
 
 use crate::accept::Door;
 use crate::connection::{Connection, Content, Outgoing};
+use crate::firewall::Inspection;
 use crate::refusal::Refusal;
 use crate::sites::Sites;
 use crate::tenant::Tenant;
@@ -46,7 +48,7 @@ pub(crate) fn answer(
         Door::Tls => admit(connection, request, &mut reply),
         Door::Plain => send_to_https(connection, request),
     };
-    // 9. The response gets the owner's headers and error pages, and is counted and logged.
+    // 10. The response gets the owner's headers and error pages, and is counted and logged.
     match progress {
         Ok(Progress::Answered(response)) => Either::Left(ready(reply.send(Ok(response)))),
         Err(refusal) => Either::Left(ready(reply.send(Err(refusal)))),
@@ -109,9 +111,9 @@ fn admit(
     let request = Request::from_parts(parts, body);
     let course = Course::new(tenant, plan, &request, wishes);
 
-    // Every request that may reach the cache or an origin passes here, and every response from
-    // them comes back here. All the arguments can be kept across an `await`.
-    obtain(connection, tenant, request, course, now)
+    // 6. The site's firewall lets it through, whether it will be a hit or a miss. The firewall sees
+    // the origin's response too, in `fetch.rs`, before the cache does.
+    screen::screen(connection, tenant, request, course, now)
 }
 
 fn obtain(
@@ -120,6 +122,7 @@ fn obtain(
     mut request: Request<Upload>,
     course: Course,
     now: Time,
+    inspection: Option<Box<Inspection>>,
 ) -> Result<Progress, Refusal> {
     let Course { cache: options, edits, route } = course;
     let prepare = |request: &mut Request<Upload>| {
@@ -128,7 +131,7 @@ fn obtain(
         Ok::<_, Refusal>(())
     };
 
-    // 6. The cache may have the answer in memory. It must not go by a field that a rule changes.
+    // 7. The cache may have the answer in memory. It must not go by a field that a rule changes.
     if !edits.is_empty() {
         prepare(&mut request)?;
     }
@@ -142,14 +145,14 @@ fn obtain(
         prepare(&mut request)?;
     }
 
-    // 7. If not, it has to wait, and only so many may.
+    // 8. If not, it has to wait, and only so many may.
     let worker = &connection.worker;
     let limits = &worker.settings().limits;
     let place =
         worker.edge.floods.admit_waiting(connection.limited(), &tenant.usage.waiting, limits)?;
 
-    // 8. The cache looks further, asks the origin if it must, and stores and streams at once.
-    let origin = ToOrigin::new(connection, tenant.clone(), route)?;
+    // 9. The cache looks further, asks the origin if it must, and stores and streams at once.
+    let origin = ToOrigin::new(connection, tenant.clone(), route, inspection)?;
     let tenant = tenant.clone();
     Ok(Progress::Waiting(Box::pin(async move {
         let _place = place;
