@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import firewall
 from clients import Target, ab, h2load, wrk
 
 
@@ -27,6 +28,8 @@ class Load:
     phoenix_site: str = ""
     nginx_main: str = ""
     nginx_server: str = ""
+    # Gives firewall rules, for Phoenix and for ModSecurity in nginx.
+    rules: Callable[[], str] | None = None
 
     def paths(self) -> list[str]:
         kind = "cacheable" if self.cacheable else "uncacheable"
@@ -51,5 +54,27 @@ LOADS = [
         objects=1000,
         # Room for one object in a hundred, so that moving them up is paid for too.
         phoenix_edge='cache = { memory = "1MiB", disk = "1GiB" }',
+    ),
+    Load(
+        "waf-crs",
+        "hit, browser's request, Core Rule Set 4",
+        wrk,
+        15,
+        judged_against=("nginx",),
+        peers=("nginx", "no-rules"),
+        query=firewall.QUERY,
+        headers=firewall.BROWSER,
+        rules=firewall.core_rule_set,
+    ),
+    Load(
+        "waf-10k",
+        "hit, browser's request, 10,000 substring rules",
+        wrk,
+        0.8,
+        judged_against=("no-rules",),
+        peers=("nginx", "no-rules"),
+        query=firewall.QUERY,
+        headers=firewall.BROWSER,
+        rules=firewall.substrings,
     ),
 ]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import clients
+import firewall
 import servers
 from clients import Target
 from loads import Load
@@ -83,7 +84,8 @@ def measure(
         entrants = [start(one, setting(free_port()), running) for one in contenders]
         take_turns(load, entrants, origin_port, plan)
         for entrant in entrants:
-            if plan.latency_seconds:
+            # ModSecurity cannot keep up with the fixed rate.
+            if plan.latency_seconds and not (load.rules and entrant.name == "nginx"):
                 time_requests(load, entrant, plan.latency_seconds)
             if plan.profiles:
                 profile(load, entrant, plan.profiles, plan.seconds)
@@ -115,6 +117,14 @@ def start(
     # The first pass fills the cache, and the second reads what it holds.
     if clients.fetch(target, [*target.paths] * 2, context) != {servers.body(load)}:
         raise BenchError(f"{contender.name} does not serve the origin's body")
+    if load.rules and contender.name != "no-rules":
+        try:
+            clients.fetch(target, [f"/{firewall.ATTACK}"], context)
+        except http.client.HTTPException as refusal:
+            if str(refusal) != "status 403":
+                raise
+        else:
+            raise BenchError(f"{contender.name} does not apply the firewall's rules")
     return Entrant(contender.name, tree, target, result)
 
 

@@ -3,9 +3,10 @@
 import random
 import urllib.request
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import firewall
 from clients import ab
 from loads import Load
 from processes import output_of
@@ -111,6 +112,11 @@ def origin_requests(port: int) -> int:
 
 def nginx(program: str, setting: Setting) -> list[str]:
     load, folder = setting.load, setting.folder
+    main, server = load.nginx_main, load.nginx_server
+    if load.rules:
+        (folder / "waf.conf").write_text(load.rules())
+        program, main = firewall.NGINX, firewall.MODULES + main
+        server += f"modsecurity on; modsecurity_rules_file {folder}/waf.conf;"
     # The `http2` word of `listen` is the spelling that old and new versions both take.
     http = f"""
         proxy_cache_path {folder}/cache keys_zone=cache:16m inactive=1h use_temp_path=off;
@@ -123,7 +129,7 @@ def nginx(program: str, setting: Setting) -> list[str]:
             ssl_certificate {setting.cert}; ssl_certificate_key {setting.cert}.key;
             ssl_protocols TLSv1.2 TLSv1.3;
             output_buffers 1 128k;
-            {load.nginx_server}
+            {server}
             location / {{
                 proxy_pass http://origin; proxy_http_version 1.1;
                 proxy_set_header Connection ""; proxy_set_header Host $http_host;
@@ -132,7 +138,7 @@ def nginx(program: str, setting: Setting) -> list[str]:
             }}
         }}
     """
-    return nginx_command(program, folder, load.nginx_main, http)
+    return nginx_command(program, folder, main, http)
 
 
 def haproxy(program: str, setting: Setting) -> list[str]:
@@ -168,7 +174,10 @@ def haproxy(program: str, setting: Setting) -> list[str]:
 
 
 def phoenix(program: str, setting: Setting) -> list[str]:
-    config = setting.folder / "phoenix.toml"
+    config, waf = setting.folder / "phoenix.toml", ""
+    if setting.load.rules:
+        (setting.folder / "waf.conf").write_text(setting.load.rules())
+        waf = 'waf = { rules = "waf.conf" }'
     config.write_text(f"""
         [edge]
         listen = "127.0.0.1:{setting.port}"
@@ -180,6 +189,11 @@ def phoenix(program: str, setting: Setting) -> list[str]:
         origin = "http://127.0.0.1:{setting.origin_port}"
         cert = "{setting.cert}"
         key = "{setting.cert}.key"
+        {waf}
         {setting.load.phoenix_site}
     """)
     return [program, "up", str(config), "--state", str(setting.folder / "state")]
+
+
+def phoenix_with_no_rules(program: str, setting: Setting) -> list[str]:
+    return phoenix(program, replace(setting, load=replace(setting.load, rules=None)))

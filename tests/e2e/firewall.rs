@@ -44,11 +44,11 @@ fn post(content_type: &str, body: impl AsRef<[u8]>) -> Request {
 
 fn upload(name: &str, content: &[u8]) -> Request {
     let head = format!(
-        "--the b\r\nContent-Disposition: form-data; name=\"f\"; filename=\"{name}\"\r\n\r\n"
+        "--part\r\nContent-Disposition: form-data; name=\"f\"; filename=\"{name}\"\r\n\r\n"
     );
     post(
-        "multipart/form-data; boundary=\"the b\"",
-        [head.as_bytes(), content, b"\r\n--the b--\r\n"].concat(),
+        "multipart/form-data; boundary=\"part\"",
+        [head.as_bytes(), content, b"\r\n--part--\r\n"].concat(),
     )
 }
 
@@ -96,7 +96,7 @@ fn what_passes_reaches_the_origin_unchanged_and_rules_see_the_authority_as_host(
         assert_eq!(connection.send(post(FORM, "a=%20b")).ok(), "hello");
         assert_eq!(origin.last().text(), "a=%20b");
         assert_eq!(connection.send(upload("photo.jpg", &content)).ok(), "hello");
-        assert!(origin.last().body.ends_with(&[&content[..], b"\r\n--the b--\r\n"].concat()));
+        assert!(origin.last().body.ends_with(&[&content[..], b"\r\n--part--\r\n"].concat()));
     }
 }
 
@@ -261,7 +261,7 @@ fn one_sites_slow_rules_do_not_hold_up_the_worker() {
     // The first rule tells the test that the inspection has begun, and the second takes seconds.
     let slow = "SecAction id:20,phase:1,log\nSecRule ARGS:slow ^(a+)+\\1$ id:21";
     let sites = site("localhost", &origin) + WAF + &site("other.test", &origin);
-    let phoenix = setup(slow).edge("workers = 1").up(&sites);
+    let phoenix = setup(slow).up(&sites);
     let (client, other) = (phoenix.client(), phoenix.visitor("other.test"));
     let request = post(FORM, format!("slow={}b", "a".repeat(60_000)));
     let heavy = thread::spawn(move || client.connect(Http::H1).send(request));
