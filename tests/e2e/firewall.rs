@@ -263,11 +263,12 @@ fn one_sites_slow_rules_do_not_hold_up_the_worker() {
     let sites = site("localhost", &origin) + WAF + &site("other.test", &origin);
     let phoenix = setup(slow).up(&sites);
     let (client, other) = (phoenix.client(), phoenix.visitor("other.test"));
-    let request = post(FORM, format!("slow={}b", "a".repeat(60_000)));
+    let request = post(FORM, format!("slow={}b", "a".repeat(150_000)));
     let heavy = thread::spawn(move || client.connect(Http::H1).send(request));
-    let mut connection = other.connect(Http::H1);
+
     logged(&phoenix, 1);
-    (0..20).for_each(|_| assert_eq!(connection.get("/").ok(), "hello"));
+    // New connections, so that each worker gets some.
+    (0..8).for_each(|_| assert_eq!(other.get("/").ok(), "hello"));
     assert!(!cfg!(debug_assertions) || !heavy.is_finished());
     assert_eq!(heavy.join().map(|response: Message| response.status()).unwrap(), 422);
 }

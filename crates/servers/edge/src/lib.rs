@@ -93,7 +93,7 @@ struct Edge {
     /// The limit on open files.
     files: u64,
     floods: Arc<Floods>,
-firewalls: firewall::Firewalls,
+    firewalls: firewall::Firewalls,
     signing: tls::Signing,
     /// The port of the first listener for HTTPS.
     https_port: u16,
@@ -125,7 +125,7 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
         files: accept::open_files(),
         floods: Arc::new(Floods::new()),
         firewalls: firewall::Firewalls::new(),
-signing: tls::Signing::default(),
+        signing: tls::Signing::default(),
         https_port: https.map_or(443, |address| address.port()),
         stopping: AtomicBool::new(false),
         balancers: log::Seldom::default(),

@@ -177,3 +177,57 @@ impl Drop for Held {
         self.share.all_held.fetch_sub(self.counted, Ordering::Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use notation::List;
+    use secret::Signer;
+    use site::Site;
+    use site::firewall::{WafLoader, WafTable};
+
+    use super::*;
+
+    /// Each has a new owner, and its rule file in a new folder.
+    fn site(rules: &str, with_files: bool) -> Arc<VerifiedSite> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("rules.conf");
+        std::fs::write(&path, rules).unwrap();
+        let table = WafTable { rules: Some(List(vec![path])), ..WafTable::default() };
+        let loaded = WafLoader::default().load(&table, Path::to_owned, "").unwrap();
+        let owner = Signer::generate();
+        let (mut site, _) = Site::sample(&owner, "a.test", Default::default());
+        site.content.files = loaded.files.keys().copied().filter(|_| with_files).collect();
+        site.content.waf = Some(loaded.waf);
+        site.sign(&owner).verify(|digest| loaded.files.get(digest).cloned()).unwrap().into()
+    }
+
+    #[tokio::test]
+    async fn sites_share_a_compiled_set_if_they_bring_the_same_rules() {
+        let firewalls = Firewalls::new();
+        let sites = [("id:1", false), ("id:1", true), ("id:1", true), ("id:2", true)]
+            .map(|(id, with_files)| site(&format!("SecAction {id}"), with_files));
+        let [lacking, first, same, other] = sites.map(|site| firewalls.of(&site, None).unwrap());
+        let rules = async |firewall: &SiteFirewall| firewall.compiled.wait().await.clone();
+        let shared = rules(&first).await.unwrap();
+        assert!(Arc::ptr_eq(&shared, &rules(&same).await.unwrap()));
+        assert!(!Arc::ptr_eq(&shared, &rules(&other).await.unwrap()));
+        assert!(rules(&lacking).await.is_none());
+    }
+
+    #[tokio::test]
+    async fn a_site_that_holds_its_fill_of_bodies_stops_only_its_own_large_ones() {
+        let (firewalls, site) = (Firewalls::new(), site("SecAction id:1", true));
+        let [full, other] = [(); 2].map(|()| firewalls.of(&site, None).unwrap().share);
+        let hold = |share: &Arc<Share>, bytes| {
+            let mut held = Held { share: share.clone(), counted: 0 };
+            held.grow_to(bytes).ok().map(|()| held)
+        };
+        let largest = hold(&full, HELD_BY_SITE).unwrap();
+        assert!(hold(&full, 1 << 20).is_none());
+        assert!(hold(&full, HELD_FREELY).is_some() && hold(&other, 1 << 20).is_some());
+        drop(largest);
+        assert!(hold(&full, 1 << 20).is_some());
+    }
+}
