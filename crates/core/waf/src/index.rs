@@ -262,7 +262,8 @@ impl<'a> Value<'a> {
             }
             let operand =
                 operator.operand().and_then(|operand| operand.constant()).unwrap_or_default();
-            if operator.matches(text, operand, meter)? != link.negated {
+            // A value that is too hard is for the evaluator to refuse: an exclusion may spare it.
+            if operator.matches(text, operand, meter) != Ok(link.negated) {
                 meter.spend(64)?;
                 hit(*position);
             }

@@ -5,6 +5,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::{Choice, Edit, Fault, Loader, syntax};
+use crate::bundle::Place;
 use crate::meter::{Caches, Meter};
 use crate::rule::{Ids, Phase, Program, Removal, Rule, Skip};
 
@@ -21,6 +22,10 @@ impl Loader<'_, '_> {
         let mut meter = Meter::new(&caches, MAX_WORK);
         let mut chosen = Chosen::new();
         let mut rules = take(&mut self.rules);
+        if rules.is_empty() {
+            self.warnings
+                .push((Place::default(), "there are no rules, so nothing is blocked".into()));
+        }
         let mut removed = vec![false; rules.len()];
         // As in ModSecurity 3, an exclusion works whether it stands before its rule or after.
         for (place, choice, edit) in take(&mut self.edits) {

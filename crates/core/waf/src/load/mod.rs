@@ -185,7 +185,9 @@ impl Loader<'_, '_> {
                 self.bundle.files.get(self.place.file).and_then(|file| file.paths.get(path));
             for file in files.ok_or(format!("{path} did not come with the site"))? {
                 if kind == syntax::Reference::Data {
-                    data = data + &self.text(*file)? + "\n";
+                    let text = self.text(*file)?;
+                    self.vet_data(path, &text);
+                    data = data + &text + "\n";
                 } else {
                     self.file(*file, depth + 1)?;
                 }
@@ -230,6 +232,16 @@ impl Loader<'_, '_> {
         };
         self.edits.push((self.place, choice, edit));
         Ok(())
+    }
+
+    fn vet_data(&mut self, path: &str, text: &str) {
+        let mut lines = terms::data_lines(text).peekable();
+        if lines.peek().is_none() {
+            self.warnings.push((self.place, format!("{path} lists nothing")));
+        } else if lines.all(|line| line.ends_with([' ', '\t'])) {
+            let text = format!("each line of {path} ends in a space, which is part of its phrase");
+            self.warnings.push((self.place, text));
+        }
     }
 
     fn new_targets(&mut self, words: &[&str]) -> Result<Edit, String> {

@@ -166,10 +166,7 @@ impl Terms {
         operand: &str,
         data: &str,
     ) -> Result<Operator, String> {
-        let lines = || {
-            data.lines()
-                .filter(|line| !line.trim().is_empty() && !line.trim_start().starts_with('#'))
-        };
+        let lines = || data_lines(data);
         let comparison = match name.to_ascii_lowercase().as_str() {
             "rx" if next_macro(operand)
                 .is_some_and(|(_, name, ..)| Variable::named(name).is_some()) =>
@@ -262,6 +259,10 @@ impl Terms {
             Ok(())
         }
     }
+}
+
+pub(super) fn data_lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().filter(|line| !line.trim().is_empty() && !line.trim_start().starts_with('#'))
 }
 
 /// The text before the first macro, its variable and key, and the text after it.
