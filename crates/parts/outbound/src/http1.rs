@@ -95,6 +95,9 @@ impl Connection {
         self.expires = time_to_reuse(response.headers()).map(|time| Instant::now() + time);
         // The length of such a response is not what the field says (RFC 9112, section 6.3).
         if response.headers().contains_key(TRANSFER_ENCODING) {
+            if !is_only_chunked(response.headers()) {
+                return Err(Error::Malformed.into());
+            }
             response.headers_mut().remove(CONTENT_LENGTH);
         }
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -135,6 +138,18 @@ impl Connection {
             self.ended = self.driver.take().map(http1::Connection::into_parts);
         }
     }
+}
+
+/// The field goes no further than this hop, so a body in any other coding would be passed on, and
+/// stored, with nothing to say how to read it. We never offer one (RFC 9112, section 7.4).
+fn is_only_chunked(headers: &HeaderMap) -> bool {
+    let lists = headers.get_all(TRANSFER_ENCODING).iter();
+    let mut codings = lists
+        .flat_map(|list| list.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+        .filter(|coding| !coding.eq_ignore_ascii_case(b"identity"));
+    codings.next().is_none_or(|coding| coding.eq_ignore_ascii_case(b"chunked"))
+        && codings.next().is_none()
 }
 
 /// Node and Apache announce how soon they close an idle connection. A POST that is sent at that
