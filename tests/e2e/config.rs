@@ -18,7 +18,11 @@ fn bad_config_gets_status_2_with_the_file_the_line_and_the_cause() {
         ("\n[[site]]\norigin = 'https://o.test'".into(), 2, "domains"),
         (format!("[egde]\n{site}"), 1, "did you mean `edge`"),
         (format!("[edge]\nlisten = 'nowhere'\n{site}"), 2, "address"),
-        (format!("[edge]\nworkers = 0\n{site}"), 2, ""),
+        (format!("[edge]\nworkers = 0\n{site}"), 2, "from 1 to"),
+        (format!("[edge]\nworkers = '2'\n{site}"), 2, "`workers` must be a whole number, not text"),
+        (format!("[edge]\ncache = '1GiB'\n{site}"), 2, "`cache` must be a table"),
+        (format!("[edge]\nlimits = {{ streams = 0 }}\n{site}"), 2, "`streams` must be a whole"),
+        (format!("{site}cert = 1"), 3, "`cert` must be a path in quotes"),
         (format!("[edge]\ncache = {{ memory = 'lots' }}\n{site}"), 2, "not a size"),
     ] {
         setup.write("bad.toml", &text);
@@ -55,6 +59,7 @@ fn wrong_usage_gets_status_2() {
     for (arguments, cause) in [
         (&["upp"][..], "upp"),
         (&["check"], "FILE"),
+        (&["up", "http://localhost:3000"], "--origin"),
         (&["up", "--listen", "nowhere"], "nowhere"),
         (&["up", "--listen", "127.0.0.1:0", "--origin", "ftp://127.0.0.1"], "https://"),
         (&["up", "--listen", "127.0.0.1:0", "--domain", "a b"], "not a domain"),

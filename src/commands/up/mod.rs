@@ -92,6 +92,9 @@ impl Arguments {
     fn config(&self, clock: Option<&Clock>, needs_sites: bool) -> Result<(Config, bool), Failure> {
         let mut config = Config::default();
         if let Some(path) = &self.file {
+            if path.starts_with("http:") || path.starts_with("https:") {
+                return Err(Failure::usage("FILE is a config file; put --origin before a URL"));
+            }
             config = Config::read_at(path, self.allow_plain_origin, |servers| match clock {
                 Some(clock) => Ok(clock.now()),
                 None => time::clock(servers.cloned()).map(|clock| clock.now()),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::{Size, decode_text, file, nearest, printable};
+use crate::{Size, decode_text, file, mismatch, nearest, printable};
 
 /// The text of a config file, kept so that later checks can still name a line.
 #[derive(Clone)]
@@ -45,9 +45,10 @@ impl ConfigFile {
         toml::from_str(&self.text).map_err(|error| match error.span() {
             Some(span) => {
                 let hint = self.typography_hint(span.start);
-                self.error(span, explain(error.message()) + hint)
+                let cause = explain(error.message(), self.key_before(span.start));
+                self.error(span, cause + hint)
             }
-            None => ConfigError::in_file(&self.path, explain(error.message())),
+            None => ConfigError::in_file(&self.path, explain(error.message(), None)),
         })
     }
 
@@ -60,6 +61,13 @@ impl ConfigFile {
     /// A path in a file is relative to that file.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    /// The bare key of the value that starts at `at`. An item of a list has none.
+    fn key_before(&self, at: usize) -> Option<&str> {
+        let before = self.text.get(..at)?.trim_end_matches([' ', '\t']).strip_suffix('=')?;
+        let ends_key = |c: char| !c.is_ascii_alphanumeric() && c != '_' && c != '-';
+        before.trim_end().rsplit(ends_key).next().filter(|key| !key.is_empty())
     }
 
     /// Characters that come from a word processor or a web page look right and are not.
@@ -77,8 +85,11 @@ impl ConfigFile {
 }
 
 /// Turns serde's words into the user's, and adds the nearest key.
-fn explain(message: &str) -> String {
+fn explain(message: &str, key: Option<&str>) -> String {
     let message = message.trim();
+    if let Some(cause) = mismatch::explain(message, key) {
+        return cause;
+    }
     let kinds = [("unknown field `", "key"), ("unknown variant `", "value")];
     let unknown = kinds.iter().find_map(|(start, kind)| Some((message.strip_prefix(start)?, kind)));
     let Some((rest, kind)) = unknown else {
@@ -152,5 +163,20 @@ mod tests {
             assert!(error.starts_with(start), "{error}");
         }
         assert!(parse("memory = “1k”").unwrap_err().contains("curly quotes"));
+    }
+
+    #[test]
+    fn a_value_of_the_wrong_kind_is_described_in_plain_words_and_not_repeated() {
+        let workers = "`workers` must be a whole number from 0 to 255";
+        let size = "must be a size such as \"256MiB\"";
+        for (text, cause) in [
+            ("workers = 'secret, expected x'", format!("{workers}, not text in quotes")),
+            ("workers=2.5", format!("{workers}, not a number with a point")),
+            ("workers = [2]", format!("{workers}, not a list")),
+            ("workers = 256", workers.into()),
+            ("memory = [true]", format!("this value {size}, not true or false")),
+        ] {
+            assert_eq!(parse(text), Err(format!("a.toml:1: {cause}")));
+        }
     }
 }

@@ -8,6 +8,7 @@ mod domain;
 pub mod file;
 mod format;
 mod list;
+mod mismatch;
 mod quantity;
 mod text;
 mod url;
