@@ -1,8 +1,8 @@
 //! Origins that are encrypted, dead, slow or rude.
 
-use fixtures::{Ca, KeyType};
+use fixtures::{Ca, KeyType, eventually};
 
-use crate::harness::{Exchange, Http, Origin, Phoenix, Request, Setup, closed_port, site};
+use crate::harness::{Exchange, Http, Origin, Phoenix, Request, Setup, closed_port, run, site};
 
 #[test]
 fn an_https_origin_needs_a_valid_certificate_for_its_name_from_the_sites_ca() {
@@ -78,6 +78,8 @@ fn an_origin_that_does_not_speak_http_gets_502() {
         "SSH-2.0-OpenSSH\r\n",
         "HTTP/1.1 200 OK\r\ncut",
         "HTTP/1.1 200 OK\r\ncontent-length: 1\r\ncontent-length: 2\r\n\r\nab",
+        "HTTP/1.1 200 OK\r\ntransfer-encoding: gzip, chunked\r\n\r\n1\r\na\r\n0\r\n\r\n",
+        "HTTP/1.1 200 OK\r\ntransfer-encoding: gzip\r\n\r\na",
         &huge,
     ]
     .map(str::to_owned);
@@ -135,4 +137,28 @@ fn when_the_origin_closes_a_reused_connection_a_get_is_tried_again_and_a_post_is
         status == 502
     });
     assert!(retried && refused);
+}
+
+#[test]
+fn names_are_looked_up_in_a_hosts_file_that_was_renamed_into_place_after_the_start() {
+    let Some(mut unshare) = fixtures::tool("unshare") else { return };
+    if run(unshare.args(["-Urm", "mount", "--bind", "/tmp", "/etc"])).code != Some(0) {
+        return fixtures::skip("it takes a user namespace to have an /etc of one's own");
+    }
+    let (setup, origin) = (Setup::new(), Origin::saying("hello"));
+    let url = origin.url().replace("127.0.0.1", "origin.test");
+    setup.write("etc/nsswitch.conf", "hosts: files\n").write("etc/hosts", "").write_config(
+        &format!(
+            "[[site]]\ndomains = 'localhost'\norigin = {{ url = '{url}', allow_plain = true }}"
+        ),
+    );
+    let script = r#"mount --bind etc /etc && exec "$0" up --state state phoenix.toml"#;
+    let mut command = setup.program("unshare");
+    command.args(["-Urm", "sh", "-c", script, env!("CARGO_BIN_EXE_phoenix")]);
+    let phoenix = Phoenix::start(&setup, command);
+    assert_eq!(phoenix.get("/").status(), 502);
+
+    setup.write("etc/hosts.new", "127.0.0.1 origin.test\n");
+    std::fs::rename(setup.path("etc/hosts.new"), setup.path("etc/hosts")).unwrap();
+    eventually("the new address", || (phoenix.get("/").status() == 200).then_some(()));
 }

@@ -10,6 +10,7 @@ mod format;
 mod list;
 mod mismatch;
 mod quantity;
+pub mod resolver;
 mod text;
 mod url;
 

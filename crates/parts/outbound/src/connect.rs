@@ -1,7 +1,7 @@
 //! From an origin's name to an open stream.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use http::uri::{Authority, PathAndQuery};
 use http::{HeaderValue, Version};
+use notation::resolver;
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -148,10 +149,11 @@ async fn resolve(host: &str, port: u16, lookup: &Mutex<Option<Lookup>>) -> Arc<[
 
 /// While the resolver fails, the addresses from before stay in use.
 fn look_up(host: String, port: u16, before: Option<Arc<[SocketAddr]>>) -> Lookup {
-    let task = tokio::task::spawn_blocking(move || match (host, port).to_socket_addrs() {
-        Ok(found) => (alternate(found), Instant::now() + KEEP_ADDRESSES),
-        Err(_) => (before.unwrap_or_default(), Instant::now() + KEEP_NO_ADDRESS),
-    });
+    let task =
+        tokio::task::spawn_blocking(move || match resolver::resolve(&format!("{host}:{port}")) {
+            Ok(found) => (alternate(found.into_iter()), Instant::now() + KEEP_ADDRESSES),
+            Err(_) => (before.unwrap_or_default(), Instant::now() + KEEP_NO_ADDRESS),
+        });
     task.map(|found| found.unwrap_or_else(|_| (Arc::default(), Instant::now()))).boxed().shared()
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -95,8 +95,8 @@ pub(crate) fn agree(intervals: &[Interval], quorum: usize) -> Option<Interval> {
 
 /// Each try goes to the name's next IP address, and a late reply to an earlier one still counts.
 fn exchange(query: &Query, address: &str) -> Result<Interval, String> {
-    let resolved = address.to_socket_addrs().map_err(|error| error.to_string())?;
-    let servers: Vec<SocketAddr> = resolved.take(SENDS as usize).collect();
+    let resolved = notation::resolver::resolve(address).map_err(|error| error.to_string())?;
+    let servers: Vec<SocketAddr> = resolved.into_iter().take(SENDS as usize).collect();
     let mut sockets: Vec<Option<UdpSocket>> = servers.iter().map(|_| None).collect();
     let (mut cause, mut reply) = (None, [0; MAX_RESPONSE_SIZE]);
     for turn in (0..servers.len()).cycle().take(SENDS as usize) {

@@ -7,6 +7,7 @@
 mod init;
 mod member;
 mod message;
+mod names;
 mod parent;
 mod post;
 mod process;

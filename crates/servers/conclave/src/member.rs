@@ -23,7 +23,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, ToMember};
 use crate::post::{Post, Sender};
 use crate::process::{enter, log};
-use crate::{Setup, sandbox};
+use crate::{Setup, names, sandbox};
 
 /// Clones share one link to init, which has a thread of its own. Use them on any runtime.
 #[derive(Clone)]
@@ -78,8 +78,13 @@ fn join(role: Role) -> io::Result<Member> {
     let runtime = runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
     let member = runtime.block_on(async {
         let post = Post::new(socket, Sender::Parent)?;
+        let first = post.receive().await?;
+        if let (ToMember::LookUp(address), _) = &first {
+            names::answer(&post, role, address).await?;
+            std::process::exit(0);
+        }
         let ((ToMember::Start(profile, time), calls), (ToMember::Setup(setup), listeners)) =
-            (post.receive().await?, post.receive().await?)
+            (first, post.receive().await?)
         else {
             return Err(io::Error::other("init sent a letter out of turn"));
         };
@@ -103,6 +108,7 @@ fn join(role: Role) -> io::Result<Member> {
             waiting_callers: waiting_callers.into(),
         })))
     })?;
+    names::fall_back_on(member.0.init.clone(), runtime.handle().clone());
     let shared = member.0.clone();
     std::thread::Builder::new().name("init-link".into()).spawn(move || shared.follow(&runtime))?;
     Ok(member)
@@ -194,7 +200,7 @@ impl Shared {
             self.connecting.lock().remove(&number).map(|waiting| waiting.send(link));
         };
         match letter {
-            ToMember::Start(..) => {}
+            ToMember::Start(..) | ToMember::LookUp(_) => {}
             ToMember::Setup(setup) => match setup.unpack(sockets) {
                 Ok(setup) => _ = self.setup.send_replace(setup),
                 Err(error) => log(format_args!("the {} keeps its settings: {error}", self.role)),

@@ -46,6 +46,8 @@ pub(crate) enum ToMember {
     NotConnected(u64, String),
     /// Carries a socket whose other end went to this role.
     Caller(Role),
+    /// In place of `Start`: this process only looks up one name.
+    LookUp(String),
     Stop(Duration),
 }
 

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::Setup;
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, SealingKey, ToMember};
+use crate::names::{self, LookUp};
 use crate::post::Post;
 use crate::process::{log, spawn};
 
@@ -100,7 +101,7 @@ impl Members {
         let (calls, their_calls) = UnixStream::pair()?;
         let calls = LocalStream::new(calls)?;
         let (mut child, post) = spawn(&["member", role.as_str()])?;
-        let answering = serve(calls, CALL_LIMIT, |request| self.answer(role, request));
+        let answering = serve(calls, CALL_LIMIT, |request| self.answer(&seat.entry, request));
         let talking = async {
             // A failed write means that the member is gone. Its last words may still be unread.
             _ = tokio::join!(seat.inform(&post, their_calls, &self.manifest), answering);
@@ -149,8 +150,9 @@ impl Members {
         queued.map(|()| near).map_err(|_| format!("the {callee} is not taking new links"))
     }
 
-    /// `role` is that of the process at the other end of the socket, whatever it says.
-    async fn answer(&self, role: Role, request: Request) -> Response {
+    /// `caller` is the process at the other end of the socket, whatever it says.
+    async fn answer(&self, caller: &Entry, request: Request) -> Response {
+        let role = caller.role;
         match request.method() {
             Attest::METHOD => {
                 let attester = PlatformAttester::new(self.platform.clone(), role);
@@ -160,6 +162,9 @@ impl Members {
                 let key = self.platform.sealing_key(role.as_str());
                 Ok(key.map_err(|error| error.to_string())?.map(SealingKey))
             }),
+            LookUp::METHOD => {
+                request.answer(|call| names::delegate(role, caller.sandbox, call)).await
+            }
             _ => request.unknown(),
         }
     }

@@ -62,6 +62,14 @@ fn resolver_folder() -> Option<PathBuf> {
     (folder.starts_with("/run") && folder != Path::new("/run")).then_some(folder)
 }
 
+/// False once one of them has been replaced, or made, since the sandbox was entered.
+pub(crate) fn can_read_resolver_files() -> bool {
+    let is_denied = |path: &&str| {
+        fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    };
+    !["/etc/hosts", "/etc/nsswitch.conf", "/etc/resolv.conf"].iter().any(is_denied)
+}
+
 fn restrict(readable: &[PathBuf], writable: &[PathBuf]) -> Result<RulesetStatus, RulesetError> {
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let write = make_bitflags!(AccessFs::{

@@ -7,6 +7,7 @@ mod syscalls;
 use std::io;
 use std::path::PathBuf;
 
+pub(crate) use files::can_read_resolver_files;
 use manifest::{Role, Sandbox};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
