@@ -140,3 +140,16 @@ fn h2spec_passes_at_least_144_cases() {
     let passed = output.rsplit_once(" passed").and_then(|(before, _)| before.rsplit(' ').next());
     assert!(passed.and_then(|count| count.parse().ok()) >= Some(144), "{output}");
 }
+
+#[test]
+fn curl_sees_the_refusal_of_an_upload_that_it_is_still_sending() {
+    let Some(curl) = fixtures::tool("curl") else { return };
+    let origin = Origin::saying("hello");
+    let phoenix = Phoenix::proxy_with(&origin, "max_body = '1MiB'");
+    phoenix.setup.write("upload", vec![0; 8 << 20]);
+    for version in ["--http1.1", "--http2"] {
+        let mut curl = phoenix.setup.program(curl.get_program());
+        curl.args([version, "-sS", "--cacert", "state/ca.pem", "-T", "upload"]);
+        assert_contains(&run(curl.arg(phoenix.url("/file"))).success(), "<h1>413");
+    }
+}

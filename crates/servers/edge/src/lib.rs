@@ -13,6 +13,7 @@ mod evidence;
 mod firewall;
 mod floods;
 mod head;
+mod incoming;
 mod log;
 mod metrics;
 mod origins;

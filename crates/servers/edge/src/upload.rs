@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep};
 
 use crate::connection::Connection;
 use crate::head;
+use crate::incoming::Incoming;
 use crate::refusal::Refusal;
 
 /// What each byte adds to the time that the visitor may take, for a least rate of 500 a second.

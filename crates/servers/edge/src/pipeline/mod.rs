@@ -19,13 +19,13 @@ use fetch::ToOrigin;
 use futures_util::future::{Either, LocalBoxFuture};
 use http::{Request, Response};
 use http_body::Body;
-use hyper::body::Incoming;
 use reply::Reply;
 use site::rules::{Answer, Plan, Visit};
 
 use crate::accept::Door;
 use crate::connection::{Connection, Content, Outgoing};
 use crate::firewall::Inspection;
+use crate::incoming::Incoming;
 use crate::refusal::Refusal;
 use crate::sites::Sites;
 use crate::tenant::Tenant;
@@ -41,8 +41,9 @@ enum Progress {
 
 pub(crate) fn answer(
     connection: &Rc<Connection>,
-    request: Request<Incoming>,
+    request: Request<hyper::body::Incoming>,
 ) -> Either<Ready<Response<Outgoing>>, LocalBoxFuture<'static, Response<Outgoing>>> {
+    let request = Incoming::wrap(request);
     let mut reply = Reply::to(&request, connection);
     let progress = match connection.door {
         Door::Tls => admit(connection, request, &mut reply),

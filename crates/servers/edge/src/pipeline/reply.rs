@@ -10,12 +10,12 @@ use http::header::{
 };
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::Body;
-use hyper::body::Incoming;
 use site::rules::{self, Edits, Plan};
 
 use super::Outcome;
 use crate::access::Logged;
 use crate::connection::{Connection, Content, Exchange, Outgoing};
+use crate::incoming::Incoming;
 use crate::metrics::NO_CACHE;
 use crate::refusal::{self, CACHE_STATUS};
 use crate::sites::Sites;
