@@ -171,11 +171,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_child_may_send_only_short_letters_and_no_descriptors() {
-        for (length, count) in [(70_000, 0), (1, 1)] {
+        for (length, count) in [(132_000, 0), (1, 1)] {
             let (parent, child) = pair();
             child.send(&"x".repeat(length), &vec![child.socket.as_fd(); count]).await.unwrap();
             let error = parent.receive::<String>().await.unwrap_err();
-            assert_eq!(error.to_string(), "a letter may have at most 64KiB and 0 sockets");
+            assert_eq!(error.to_string(), "a letter may have at most 128KiB and 0 sockets");
         }
     }
 }
