@@ -65,6 +65,7 @@ pub(crate) fn verify(report: &[u8], collateral: &[u8], now: Time) -> Result<Clai
     let name = text(key, PRODUCT_NAME).unwrap_or_default();
     let product = Product::named(&name)?;
     let firmware = report.firmware(product);
+    let at_launch = Firmware::read(product, report.launch_tcb());
     if certified_firmware(key, product) != Some(firmware) {
         let cause = format!("the certificate is not for the report's firmware ({firmware})");
         return Err(Refusal::NotGenuine(cause));
@@ -81,7 +82,8 @@ pub(crate) fn verify(report: &[u8], collateral: &[u8], now: Time) -> Result<Clai
         measurement: measurement.to_vec(),
         debug: policy & POLICY_DEBUG != 0,
         risks: Risk::those_that_apply(&[(policy & POLICY_MIGRATION != 0, Risk::Migration)]),
-        firmware: Some(firmware),
+        // The host can update the firmware under a guest that the old one has already exposed.
+        firmware: Some(firmware.oldest(at_launch)),
         crl_checked,
         hardware: Some(hardware),
         expires: dates.expires,
@@ -96,6 +98,7 @@ pub(crate) fn verify(report: &[u8], collateral: &[u8], now: Time) -> Result<Clai
             ("host_data", hex_value(host_data)),
             ("id_key_digest", hex_value(&bytes[0xe0..0x110])),
             ("reported_tcb", json!(firmware)),
+            ("launch_tcb", json!(at_launch)),
             ("chip_id", hex_value(&bytes[0x1a0..0x1e0])),
         ],
         ..Claims::new(PlatformKind::Snp, identity, ReportData(field(bytes, 0x50)))
@@ -139,12 +142,7 @@ impl<'a> Report<'a> {
 
     /// The versions from which the signing key derives.
     pub fn firmware(self, product: Product) -> Firmware {
-        match (product, field(self.0, 0x180)) {
-            (Product::Turin, [fmc, bl, tee, snp, _, _, _, ucode]) => {
-                Firmware { fmc: Some(fmc), bl, tee, snp, ucode }
-            }
-            (_, [bl, tee, _, _, _, _, snp, ucode]) => Firmware { fmc: None, bl, tee, snp, ucode },
-        }
+        Firmware::read(product, field(self.0, 0x180))
     }
 
     pub fn vmpl(self) -> u32 {
@@ -218,6 +216,25 @@ impl Product {
 }
 
 impl Firmware {
+    fn read(product: Product, bytes: [u8; 8]) -> Self {
+        match (product, bytes) {
+            (Product::Turin, [fmc, bl, tee, snp, _, _, _, ucode]) => {
+                Self { fmc: Some(fmc), bl, tee, snp, ucode }
+            }
+            (_, [bl, tee, _, _, _, _, snp, ucode]) => Self { fmc: None, bl, tee, snp, ucode },
+        }
+    }
+
+    fn oldest(self, other: Self) -> Self {
+        Self {
+            fmc: self.fmc.min(other.fmc),
+            bl: self.bl.min(other.bl),
+            tee: self.tee.min(other.tee),
+            snp: self.snp.min(other.snp),
+            ucode: self.ucode.min(other.ucode),
+        }
+    }
+
     /// Part by part: a newer microcode does not make up for an older boot loader.
     pub(crate) fn is_at_least(self, least: Self) -> bool {
         let parts = |it: Self| [it.fmc.unwrap_or(0), it.bl, it.tee, it.snp, it.ucode];

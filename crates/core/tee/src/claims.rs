@@ -28,7 +28,7 @@ pub struct Claims {
     pub tcb: Option<TcbStatus>,
     /// The vendor's advisories that apply to this firmware.
     pub advisories: Vec<String>,
-    /// AMD gives no rating, only these numbers.
+    /// AMD gives no rating, only these numbers: of each part, the oldest that the guest has run on.
     pub firmware: Option<Firmware>,
     /// Whether a current revocation list cleared the chain.
     pub crl_checked: bool,
@@ -48,7 +48,7 @@ pub struct Claims {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Root {
     Sim(PublicKey),
-    /// The SHA-256 of the `SubjectPublicKeyInfo` of an attestation key, or of the CA above it.
+    /// The SHA-256 of an attestation key's `SubjectPublicKeyInfo`, or of its top CA's certificate.
     Tpm(Digest),
 }
 
@@ -155,7 +155,8 @@ impl FromStr for Root {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let root = match text.trim().strip_prefix("sha256:") {
-            Some(hash) => hash.parse().ok().map(Self::Tpm),
+            // OpenSSL prints a fingerprint with colons.
+            Some(hash) => hash.replace(':', "").parse().ok().map(Self::Tpm),
             None => text.parse().ok().map(Self::Sim),
         };
         root.ok_or("a root is `ed25519:` or `sha256:`, then 64 hexadecimal digits")

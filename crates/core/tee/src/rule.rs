@@ -151,7 +151,7 @@ impl Rule {
         }
         if let Some(least) = self.min_tcb {
             let wanted = || format!("at least {least}");
-            tally.require("reported_tcb", claims.firmware, |it| it.is_at_least(least), wanted)?;
+            tally.require("firmware", claims.firmware, |it| it.is_at_least(least), wanted)?;
         }
         if self.require_crl {
             tally.one_of("crl_checked", Some(claims.crl_checked), &[true])?;

@@ -70,7 +70,9 @@ pub(crate) fn verify(report: &[u8], collateral: &[u8], now: Time) -> Result<Clai
             let cleared = endorsements.check_crls(&chain, &mut dates)?;
             let issued = chain.certificates().len() - 1;
             let all_cleared = issued > 0 && (0..issued).all(|place| cleared.contains(&place));
-            (Digest::of(&chain.top().key_info()), all_cleared)
+            // A CA is named by its whole certificate. A restricted key will sign a certificate for
+            // any user of the TPM, so by its key alone it could pose as the CA of a software key.
+            (if issued == 0 { key } else { Digest::of(chain.top().der()) }, all_cleared)
         }
     };
     Ok(Claims {

@@ -104,6 +104,18 @@ fn a_policy_judges_debug_migration_level_and_each_part_of_the_firmware() {
     assert_eq!(verdict(&plain, "PINNED min_tcb = { snp = 4, ucode = 200 }"), "");
     assert_eq!(
         verdict(&plain, "PINNED min_tcb = { tee = 4 }"),
-        "reported_tcb is bl 2, tee 3, snp 4, ucode 200, wants at least bl 0, tee 4, snp 0, ucode 0"
+        "firmware is bl 2, tee 3, snp 4, ucode 200, wants at least bl 0, tee 4, snp 0, ucode 0"
     );
+}
+
+#[test]
+fn an_update_under_a_running_guest_does_not_hide_the_firmware_that_launched_it() {
+    let least = "PINNED min_tcb = { bl = 2, tee = 3, snp = 4, ucode = 200 }";
+    for at in [0x1f0, 0x1f1, 0x1f6, 0x1f7] {
+        let updated = made(|it| it.body[at] -= 1).verify(NOW).unwrap();
+        assert!(verdict(&updated, least).starts_with("firmware is"), "byte {at:#x}");
+        // Only the reported versions are certified, so newer ones at the launch count for nothing.
+        let newer = made(|it| it.body[at] += 1).verify(NOW).unwrap();
+        assert_eq!(newer.firmware.unwrap().to_string(), "bl 2, tee 3, snp 4, ucode 200");
+    }
 }

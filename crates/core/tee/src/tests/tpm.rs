@@ -34,6 +34,24 @@ fn root(key: &Key) -> String {
     format!("root = '{}'\n", Root::Tpm(Digest::of(&key.info())))
 }
 
+/// As OpenSSL prints a fingerprint.
+fn ca_root(ca: &Authority) -> String {
+    format!("root = 'sha256:{}'\n", Digest::of(&ca.der).0.map(|it| format!("{it:02X}")).join(":"))
+}
+
+#[test]
+fn a_pinned_attestation_key_cannot_certify_another_key() {
+    let posing = Authority::root("attestation key", Key::p256());
+    let software = posing.issue("software key", 7, Key::p256(), &[]);
+    let policy = format!("PINNED{}", root(&posing.key));
+    let judge = |key| {
+        let evidence = with(&quote(key, |_| {}), &[&posing.der, &software.der]);
+        verdict(&evidence.verify(NOW).unwrap(), &policy)
+    };
+    assert_eq!(judge(&posing.key), "");
+    assert!(judge(&software.key).starts_with("root is"));
+}
+
 #[test]
 fn a_quote_passes_only_under_the_key_that_the_policy_names() {
     let key = Key::p256();
@@ -75,7 +93,7 @@ fn a_ca_vouches_for_the_keys_that_it_certified_and_has_not_revoked() {
     let leaf = ca.issue("host 1", 7, Key::p256(), &[]);
     let signed = quote(&leaf.key, |_| {});
     let claims = with(&signed, &[&ca.der, &leaf.der, &ca.crl(NOW, &[])]).verify(NOW).unwrap();
-    assert_eq!(verdict(&claims, &format!("PINNED{}require_crl = true", root(&ca.key))), "");
+    assert_eq!(verdict(&claims, &format!("PINNED{}require_crl = true", ca_root(&ca))), "");
     assert_refused(&with(&signed, &[&ca.der, &leaf.der, &ca.crl(NOW, &[7])]), "is revoked");
     assert_refused(
         &with(&quote(&Key::p256(), |_| {}), &[&ca.der, &leaf.der]),
@@ -86,5 +104,5 @@ fn a_ca_vouches_for_the_keys_that_it_certified_and_has_not_revoked() {
     let signed = quote(&minted.key, |_| {});
     assert_refused(&with(&signed, &[&ca.der, &leaf.der, &minted.der]), "may not issue it");
     let unrelated = with(&signed, &[&ca.der, &minted.der]).verify(NOW).unwrap();
-    assert!(verdict(&unrelated, &format!("PINNED{}", root(&ca.key))).starts_with("root is"));
+    assert!(verdict(&unrelated, &format!("PINNED{}", ca_root(&ca))).starts_with("root is"));
 }
