@@ -7,7 +7,7 @@ use notation::{ConfigError, ConfigFile};
 use owner::{Target, Verified};
 use secret::{Digest, PublicKey};
 use serde::Serialize;
-use tee::{PlatformKind, Policy, Sim, TcbStatus};
+use tee::{PlatformKind, Policy, TcbStatus};
 
 use crate::failure::Failure;
 use crate::output::{log, print, print_json};
@@ -56,9 +56,8 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
     let Verified { address, claims, owner, site } =
         verified.map_err(|error| Failure::new(format!("{target} is not verified: {error}")))?;
 
-    if claims.platform == PlatformKind::Sim {
-        log(Sim::WARNING);
-    }
+    claims.platform.warning().into_iter().for_each(log);
+    claims.warnings().into_iter().for_each(log);
     if arguments.owner.is_none() {
         log("any owner's site can have this name; --owner says whose it must be");
     }

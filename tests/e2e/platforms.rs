@@ -16,7 +16,8 @@ fn verify(setup: &Setup, arguments: &[&str]) -> (Option<i32>, Value) {
 
 #[test]
 fn up_serves_on_a_tpm_and_a_policy_from_its_evidence_refuses_another_build() {
-    let (setup, origin) = (Setup::new().edge(ON_TPM), Origin::saying("measured"));
+    let setup = Setup::new().edge(&format!("{ON_TPM}\nevidence = true"));
+    let origin = Origin::saying("measured");
     let Some(_tpm) = Swtpm::start(&setup.path("")) else { return };
     setup.write_config(&site("localhost", &origin));
     // Loopback is as good as TLS only under sim.
@@ -26,6 +27,9 @@ fn up_serves_on_a_tpm_and_a_policy_from_its_evidence_refuses_another_build() {
     assert_eq!(phoenix.get("/").ok(), "measured");
     assert_contains(&phoenix.stderr(), "platform tpm proves what was booted");
     assert!(!phoenix.stderr().contains("sim") && !phoenix.stderr().contains("no sealing key"));
+    let visited = setup.run(&["verify", &phoenix.url("/"), "--policy", "state/policy.toml"]);
+    assert_contains(&visited.stderr, "does not hide memory");
+    assert_contains(&visited.success(), "platform  tpm");
     phoenix.stop();
 
     let file = "state/evidence/conclave";
