@@ -34,9 +34,10 @@ impl Budget {
         (self.memory / 8).min(MAX_OBJECT)
     }
 
-    /// What is left for the memory tier beside the disk tier's index.
+    /// What is left for the memory tier beside the disk tier's index, with room for that to triple:
+    /// it grows on another thread, which the allocator does not hand what a worker has freed.
     pub(crate) fn beside(&self, index: u64) -> u64 {
-        self.memory - index.min(self.memory / 4)
+        self.memory - (3 * index).min(self.memory / 4)
     }
 
     /// Whether what is held outside the tier, which holds `in_tier`, may grow by `more`.
