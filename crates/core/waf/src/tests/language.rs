@@ -197,6 +197,8 @@ fn a_redirect_cannot_be_made_to_add_a_header() {
 fn a_request_that_takes_too_much_work_is_refused() {
     let slow = r#"SecRule ARGS "^(a+)+\1$" "id:1,deny""#;
     assert_eq!(status(slow, &format!("/?x={}!", "a".repeat(64))), Some(422));
+    let excluded = format!("{slow}\nSecRuleUpdateTargetById 1 !ARGS:x");
+    assert_eq!(status(&excluded, &format!("/?x={}!", "a".repeat(64))), None);
     let doubling: String = (1..40)
         .map(|id| format!("SecRule ARGS . id:{id},setvar:tx.a=x%{{tx.a}}%{{tx.a}}\n"))
         .collect();

@@ -68,6 +68,20 @@ fn directives_for_the_hosts_files_give_a_warning() {
 }
 
 #[test]
+fn files_that_were_likely_saved_wrong_give_a_warning() {
+    let rule = b"SecRule ARGS \"@pmf words\" id:1";
+    for (rules, words, warning) in [
+        (&b""[..], &b""[..], "no rules"),
+        (rule, b"# none", "lists nothing"),
+        (rule, b"a \nb \n", "ends in a space"),
+    ] {
+        let folder = folder(&[("main.conf", rules), ("words", words)]);
+        let (_, warnings) = from_files(&[folder.path().join("main.conf")]).unwrap();
+        assert!(warnings[0].text.contains(warning), "{warning}");
+    }
+}
+
+#[test]
 fn globs_includes_and_data_files_are_followed_in_order() {
     let utf16: Vec<u8> =
         "\u{feff}SecRule ARGS é id:3\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
