@@ -8,6 +8,9 @@ use notation::{ConfigError, ConfigFile};
 use serde::Deserialize;
 use site::Draft;
 use site::config::{Reader, SiteTable};
+use tee::{PlatformKind, Policy};
+
+use crate::commands::provisioner;
 
 #[derive(Debug, Default)]
 pub(crate) struct Config {
@@ -18,15 +21,36 @@ pub(crate) struct Config {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Tables {
+pub(crate) struct Tables {
     #[serde(default)]
-    edge: edge::Settings,
-    time: Option<roughtime::Table>,
+    pub(crate) edge: edge::Settings,
+    pub(crate) provisioner: Option<provisioner::Table>,
+    pub(crate) time: Option<roughtime::Table>,
     #[serde(default, deserialize_with = "site_tables")]
     site: Vec<SiteTable>,
 }
 
+impl Tables {
+    pub(crate) fn read(path: &Path) -> Result<(ConfigFile, Self), ConfigError> {
+        let file = ConfigFile::read(path)?;
+        let mut tables: Self = file.parse()?;
+        tables.edge.platform.resolve(&file);
+        Ok((file, tables))
+    }
+}
+
 impl Config {
+    /// Only the sites, for an owner whose usual policy this is.
+    pub(crate) fn read_sites(
+        path: &Path,
+        policy: &Policy,
+        now: Time,
+    ) -> Result<Vec<Draft>, ConfigError> {
+        let (file, tables) = Tables::read(path)?;
+        let only_sim = policy.conclave.iter().all(|rule| rule.platform == PlatformKind::Sim);
+        Reader { file: &file, now, only_sim, allow_plain: false }.drafts(tables.site)
+    }
+
     /// Reads it for one machine, with every file that it names.
     pub(crate) fn read(path: &Path, allow_plain: bool, now: Time) -> Result<Self, ConfigError> {
         Self::read_at(path, allow_plain, |_| Ok(now))
@@ -38,11 +62,10 @@ impl Config {
         allow_plain: bool,
         now: impl FnOnce(Option<&roughtime::Table>) -> Result<Time, E>,
     ) -> Result<Self, E> {
-        let file = ConfigFile::read(path)?;
-        let Tables { mut edge, time, site } = file.parse()?;
+        let (file, Tables { edge, provisioner, time, site }) = Tables::read(path)?;
+        provisioner.map(|table| table.settings(&file)).transpose()?;
         let now = now(time.as_ref())?;
-        edge.platform.resolve(&file);
-        let only_sim = edge.platform.for_one_machine() == tee::PlatformKind::Sim;
+        let only_sim = edge.platform.for_one_machine() == PlatformKind::Sim;
         let reader = Reader { file: &file, now, only_sim, allow_plain };
         let sites = reader.drafts(site)?;
         // Sites that share rule files share their warnings too.

@@ -4,8 +4,13 @@
 mod commands;
 mod config;
 mod failure;
+mod front;
+mod host;
+mod listen;
+mod live;
 mod members;
 mod output;
+mod signals;
 mod state;
 mod time;
 
@@ -13,9 +18,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{check, doctor, evidence, owner, site, timeserver, trust, up, verify, waf};
+use commands::{
+    check, doctor, edge, evidence, fleet, owner, provisioner, server, site, timeserver, trust, up,
+    verify, waf,
+};
 use failure::Failure;
-use state::State;
+use state::{Keeper, State};
 
 /// A request makes dozens of small allocations, and the C library's take a tenth of its time.
 #[global_allocator]
@@ -27,7 +35,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// The folder for all that Phoenix keeps [default: $XDG_STATE_HOME/phoenix/up]
+    /// The folder for all that Phoenix keeps [default: under $XDG_STATE_HOME/phoenix]
     #[arg(long, global = true, value_name = "DIR")]
     state: Option<PathBuf>,
 }
@@ -48,6 +56,12 @@ enum Command {
     Site(site::Command),
     /// Check that a connection to a site ends inside code that a policy accepts
     Verify(verify::Arguments),
+    /// Keep a fleet's sites, and lease them to attested edges
+    Provisioner(server::Arguments),
+    /// Serve a fleet's sites
+    Edge(server::Arguments),
+    /// Run a fleet, as its operator
+    Fleet(fleet::Arguments),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
     /// Say what this machine offers, and what is missing
@@ -67,13 +81,27 @@ enum Command {
 
 fn main() -> ExitCode {
     let Cli { command, state } = Cli::parse();
-    let state = || State::locate(state);
+    let keeper = match &command {
+        Command::Provisioner(_) => Keeper::Provisioner,
+        Command::Edge(_) => Keeper::Edge,
+        Command::Owner(command) => command.keeper(),
+        Command::Site(_) | Command::Fleet(_) | Command::Trust(_) => Keeper::Owner,
+        _ => Keeper::Up,
+    };
+    let state = || State::locate(state, keeper);
     let done = match command {
         Command::Up(arguments) => state().and_then(|state| block_on(up::run(arguments, state))),
         Command::Check(arguments) => check::run(&arguments),
         Command::Trust(arguments) => state().and_then(|state| trust::run(&arguments, &state)),
         Command::Owner(command) => state().and_then(|state| block_on(owner::run(command, &state))),
         Command::Site(command) => state().and_then(|state| block_on(site::run(command, &state))),
+        Command::Provisioner(arguments) => {
+            state().and_then(|state| block_on(provisioner::run(arguments, state)))
+        }
+        Command::Edge(arguments) => state().and_then(|state| block_on(edge::run(arguments, state))),
+        Command::Fleet(arguments) => {
+            state().and_then(|state| block_on(fleet::run(arguments, &state)))
+        }
         Command::Verify(arguments) => block_on(verify::run(arguments)),
         Command::Timeserver(arguments) => {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))

@@ -4,22 +4,42 @@ use std::env;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use clock::{Clock, Time};
 use notation::file;
-use owner::{Contact, Home, Session};
+use owner::{Contact, Home, LocalCa, Session};
 
 use crate::failure::Failure;
 use crate::output::log;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct State(PathBuf);
 
+/// Whose folder it is, when none is named.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Keeper {
+    Up,
+    Provisioner,
+    Edge,
+    /// The folder that `owner init` made, or else that of `up`.
+    Owner,
+    NewOwner,
+}
+
 impl State {
-    /// The folder that was named, or else the one that `up` has for itself.
-    pub(crate) fn locate(named: Option<PathBuf>) -> Result<Self, Failure> {
+    pub(crate) fn locate(named: Option<PathBuf>, keeper: Keeper) -> Result<Self, Failure> {
         // The XDG specification says to ignore a relative path.
         let xdg = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|xdg| xdg.is_absolute());
-        let base = xdg.or_else(|| Some(env::home_dir()?.join(".local/state")));
-        let folder = named.or(base.map(|base| base.join("phoenix/up")));
+        let base = xdg
+            .or_else(|| Some(env::home_dir()?.join(".local/state")))
+            .map(|it| it.join("phoenix"));
+        let default = |base: PathBuf| match keeper {
+            Keeper::Owner if !base.join("owner").is_dir() => base.join("up"),
+            Keeper::Owner | Keeper::NewOwner => base.join("owner"),
+            Keeper::Up => base.join("up"),
+            Keeper::Provisioner => base.join("provisioner"),
+            Keeper::Edge => base.join("edge"),
+        };
+        let folder = named.or(base.map(default));
         let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
         folder.map(Self).ok_or_else(|| Failure::usage("name a state folder with --state DIR"))
     }
@@ -37,18 +57,27 @@ impl State {
         self.home().contact()?.ok_or_else(|| {
             let folder = self.0.display();
             Failure::new(format!(
-                "{folder} has no owner; start `phoenix up`, or name its folder with --state"
+                "{folder} has no owner; run `phoenix owner init` or `phoenix up`, or name a folder with --state"
             ))
+        })
+    }
+
+    /// The time that the owner goes by.
+    pub(crate) fn clock(&self) -> Result<Clock, Failure> {
+        crate::time::owners_clock(&self.home()).map_err(|failure| {
+            Failure::new(format!("{failure}; if this folder is `phoenix up`'s, start that first"))
         })
     }
 
     /// The owner's channel to their provisioner.
     pub(crate) async fn session(&self) -> Result<Session, Failure> {
-        let (home, contact) = (self.home(), self.contact()?);
-        let clock = crate::time::owners_clock(&home).map_err(|failure| {
-            Failure::new(format!("{failure}; if this folder is `phoenix up`'s, start that first"))
-        })?;
-        Ok(Session::open(&home, &contact, &clock).await?)
+        Ok(Session::open(&self.home(), &self.contact()?, &self.clock()?).await?)
+    }
+
+    /// Makes it on first use, and leaves its certificate where clients can be pointed at it.
+    pub(crate) fn local_ca(&self, now: Time) -> Result<LocalCa, Failure> {
+        let ca = LocalCa::open(&self.home(), now)?;
+        self.publish(&self.ca_file(), &ca.certificate().to_pem()).map(|()| ca)
     }
 
     pub(crate) fn ca_file(&self) -> PathBuf {
@@ -57,11 +86,14 @@ impl State {
 
     /// Leaves the policy that accepts this run where `phoenix verify` can be pointed at it.
     pub(crate) fn publish_policy(&self, policy: &tee::Policy) -> Result<(), Failure> {
-        let (path, text) = (self.0.join("policy.toml"), toml::to_string(policy)?);
-        if std::fs::read(&path).is_ok_and(|written| written == text.as_bytes()) {
+        self.publish(&self.0.join("policy.toml"), &toml::to_string(policy)?)
+    }
+
+    fn publish(&self, path: &Path, text: &str) -> Result<(), Failure> {
+        if std::fs::read(path).is_ok_and(|written| written == text.as_bytes()) {
             return Ok(());
         }
-        let written = file::replace(&path, text.as_bytes(), file::Readers::Anyone);
+        let written = file::replace(path, text.as_bytes(), file::Readers::Anyone);
         written.map_err(|error| self.unusable(error))
     }
 

@@ -2,8 +2,12 @@
 
 pub(crate) mod check;
 pub(crate) mod doctor;
+pub(crate) mod edge;
 pub(crate) mod evidence;
+pub(crate) mod fleet;
 pub(crate) mod owner;
+pub(crate) mod provisioner;
+pub(crate) mod server;
 pub(crate) mod site;
 pub(crate) mod timeserver;
 pub(crate) mod trust;

@@ -1,8 +1,8 @@
 //! The keyserver, as a member.
 
+use std::sync::Arc;
 use std::thread;
 
-use channel::Credential;
 use conclave::Member;
 use keyserver::Keyserver;
 
@@ -12,11 +12,10 @@ use crate::output::log;
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
     let clock = super::time::clock(&member)?;
     let keyserver = Keyserver::new(clock);
-    let credential = Credential::attested(member.clone(), None);
     let settings = super::settings(&member)?;
     member.ready();
     tokio::select! {
-        never = keyserver.follow(settings, credential) => never,
+        never = keyserver.follow(settings, Arc::new(member.clone())) => never,
         never = answer(&member, &keyserver) => never,
         _ = member.stopping() => Ok(()),
     }

@@ -4,7 +4,9 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 #![allow(unreachable_pub, reason = "nothing links to a test binary")]
 
+mod fleet;
 mod harness;
+mod replicas;
 
 mod access_log;
 mod bad_requests;

@@ -1,11 +1,15 @@
 //! `phoenix site logs`.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use journal::Fault;
+use journal::{Fault, Reader};
 use notation::Domain;
-use owner::Session;
+use owner::Link;
+use protocol::provisioner::{LogKind, LogPage, ReadLog};
+use secret::PublicKey;
+use site::SiteId;
 
 use crate::failure::Failure;
 use crate::output::log;
@@ -18,61 +22,107 @@ pub(crate) struct Arguments {
     /// Go on printing lines as they come
     #[arg(long, short)]
     follow: bool,
+    /// Print each release of the site's keys to an edge, in place of requests
+    #[arg(long)]
+    releases: bool,
     /// The lines are JSON in any case
     #[arg(long)]
     json: bool,
 }
 
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Each replica keeps what its own edges sent, so a stream may go on at another.
+struct Printer {
+    site: SiteId,
+    kind: LogKind,
+    reader: Reader,
+    /// Where to go on at each replica.
+    next: HashMap<Option<PublicKey>, u64>,
+    trimmed: bool,
+    faults: usize,
+}
+
+const PAUSE: Duration = Duration::from_millis(250);
 
 /// Each fault is logged where it occurs, and makes the exit status 1.
 pub(super) async fn run(arguments: Arguments, state: &State) -> Result<(), Failure> {
-    let mut session = state.session().await?;
+    let session = state.session().await?;
     let site = session.link().find(&arguments.domain).await?;
-    let content = &session.fetch(site).await?.content;
-    if !content.access_log {
+    let kind = if arguments.releases { LogKind::Releases } else { LogKind::Requests };
+    if !arguments.releases && !session.fetch(site).await?.content.access_log {
         log("requests are not logged, because the site does not have `access_log = true`");
     }
-    let (mut reader, mut from, mut trimmed, mut faults) = (session.log_reader(site), 0, false, 0);
+    let reader = session.log_reader(site, kind).await?;
+    let mut printer =
+        Printer { site, kind, reader, next: HashMap::new(), trimmed: false, faults: 0 };
+    let mut replicas = session.link().replicas().await?;
     loop {
-        let page = match session.read_log(site, from, arguments.follow).await {
+        let pages = match printer.read(&replicas, arguments.follow).await {
             Err(error) if arguments.follow => {
                 log(format!("{error}; trying again"));
-                session = reconnect(state).await;
+                replicas = reconnect(state).await;
                 continue;
             }
-            page => page?,
+            pages => pages?,
         };
-        if page.trimmed {
-            log("older lines are no longer kept");
-            trimmed = true;
+        match (pages.is_empty(), arguments.follow) {
+            (true, true) => tokio::time::sleep(PAUSE).await,
+            (true, false) if printer.faults > 0 => {
+                return Err(Failure::new("the log is not whole"));
+            }
+            (true, false) => return Ok(()),
+            (false, _) => match printer.print(pages) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+                printed => printed?,
+            },
         }
-        for block in &page.blocks {
-            let opened = reader.open(block);
+    }
+}
+
+impl Printer {
+    /// The next page of each replica that has one.
+    async fn read(&mut self, replicas: &[Link], follow: bool) -> Result<Vec<LogPage>, Failure> {
+        let (mut pages, mut next) = (Vec::new(), self.next.clone());
+        for replica in replicas {
+            let from = next.entry(replica.identity()).or_default();
+            let wait = follow && replicas.len() == 1;
+            let page = replica
+                .call(&ReadLog { site: self.site, kind: self.kind, from: *from, wait })
+                .await?;
+            if std::mem::replace(from, page.next) != page.next {
+                pages.push(page);
+            }
+        }
+        self.next = next;
+        Ok(pages)
+    }
+
+    fn print(&mut self, pages: Vec<LogPage>) -> io::Result<()> {
+        if pages.iter().any(|page| page.trimmed) {
+            log("older lines are no longer kept");
+            self.trimmed = true;
+        }
+        for block in self.reader.interleave(pages.into_iter().map(|page| page.blocks)) {
+            let opened = self.reader.open(&block);
             for fault in opened.faults {
-                if !(trimmed && matches!(fault, Fault::LateStart(_))) {
+                if !(self.trimmed && matches!(fault, Fault::LateStart(_))) {
                     log(fault);
-                    faults += 1;
+                    self.faults += 1;
                 }
             }
-            match io::stdout().write_all(&opened.lines) {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
-                written => written?,
-            }
+            io::stdout().write_all(&opened.lines)?;
         }
-        if page.next == from && !arguments.follow {
-            return if faults == 0 { Ok(()) } else { Err(Failure::new("the log is not whole")) };
-        }
-        from = page.next;
+        Ok(())
     }
 }
 
 /// It reads the state folder each time, since a new `up` may have another address and policy.
-async fn reconnect(state: &State) -> Session {
+async fn reconnect(state: &State) -> Vec<Link> {
     loop {
-        tokio::time::sleep(RETRY_PAUSE).await;
-        if let Ok(session) = state.session().await {
-            return session;
+        tokio::time::sleep(4 * PAUSE).await;
+        if let Ok(session) = state.session().await
+            && let Ok(replicas) = session.link().replicas().await
+        {
+            return replicas;
         }
     }
 }

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use cache::Target;
 use clock::Clock;
-use notation::{ConfigError, Domain, Size, decode_text, file, printable};
+use notation::{ConfigError, Domain, Size, decode_text, file};
 use owner::{Link, OwnerKeys, PurgeKey};
+use protocol::provisioner::PurgeCache;
 use serde_json::json;
 
 use crate::failure::Failure;
+use crate::live;
 use crate::output::{print, print_json};
 use crate::state::State;
 
@@ -66,24 +68,12 @@ pub(super) async fn run(arguments: Arguments, state: &State) -> Result<(), Failu
     let prefixes =
         prefix.into_iter().map(|Place { host, path }| Target::Prefix { host: text(host), path });
     let targets = urls.chain(prefixes).chain(tag.into_iter().map(Target::Tag));
-    let revision =
-        link.purge(site, targets.chain(all.then_some(Target::All)).collect(), soft).await?;
-
-    let outcome = link.live(revision, 0).await?;
-    let stored = "the purge is stored, and each edge applies it when it next takes the site";
-    if let Some(problem) = outcome.problems.iter().find(|problem| problem.site == site) {
-        return Err(Failure::new(format!("{stored}; one has not: {}", printable(&problem.cause))));
-    }
-    if outcome.behind > 0 {
-        return Err(Failure::new(format!("{stored}; {} did not answer in time", outcome.behind)));
-    }
-    if json {
-        return print_json(&json!({ "edges": outcome.live }));
-    }
-    match outcome.live {
-        0 => print(format!("no edge is connected; {stored}")),
-        1 => print("purged on 1 edge"),
-        count => print(format!("purged on {count} edges")),
+    let targets = targets.chain(all.then_some(Target::All)).collect();
+    let revision = link.call(&PurgeCache { site, targets, soft }).await?;
+    match live::wait(&link, revision, |concerned| concerned == site).await? {
+        edges if json => return print_json(&json!({ "edges": edges })),
+        0 => print("no edge is connected; each applies the purge when it next takes the site"),
+        edges => print(format!("purged on {}", live::edges(edges))),
     }
     Ok(())
 }

@@ -3,9 +3,7 @@
 //! This process is the owner, and the parent of both inits. It has no path of its own: sites and
 //! keys reach the edge through the same attested channels as in a fleet.
 
-mod listen;
 mod machine;
-mod pinning;
 mod publisher;
 mod welcome;
 
@@ -16,13 +14,12 @@ use clock::Clock;
 use machine::Machine;
 use notation::{ConfigError, Domain, List};
 use site::{Draft, Origin, OriginUrl};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::output::{log, print};
 use crate::state::State;
-use crate::time;
+use crate::{signals, time};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -42,19 +39,14 @@ pub(crate) struct Arguments {
     allow_plain_origin: bool,
 }
 
-/// SIGTERM and SIGINT.
-struct Stop([Signal; 2]);
-
 const DEFAULT_DOMAINS: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 const RENEWAL_CHECK: Duration = Duration::from_secs(600);
 
 pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failure> {
-    let (mut stop, mut reload) = (Stop::new()?, signal(SignalKind::hangup())?);
+    let (mut stop, mut reload) = signals::listen()?;
     let (config, mut had_sites) = arguments.config(None, false)?;
-    let mut machine = tokio::select! {
-        started = Machine::start(config, &state) => started?,
-        () = stop.asked() => return Ok(()),
-    };
+    let started = stop.unless_asked(Machine::start(config, &state)).await;
+    let Some(mut machine) = started.transpose()? else { return Ok(()) };
     print(machine.welcome(&state));
 
     let serve = async {
@@ -66,23 +58,16 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
                         had_sites = has_sites;
                         machine.reload(config).await
                     };
-                    match reloaded.await {
-                        Ok(()) => print("phoenix: reloaded"),
-                        Err(failure) => log(format!("{failure}\nphoenix: reload failed")),
-                    }
+                    signals::report_reload(reloaded.await);
                 }
                 () = tokio::time::sleep(RENEWAL_CHECK) => machine.renew().await.unwrap_or_else(log),
                 failure = machine.failed() => return failure,
             }
         }
     };
-    tokio::select! {
-        failure = serve => return Err(failure),
-        () = stop.asked() => {}
-    }
-    tokio::select! {
-        stopped = machine.stop() => stopped,
-        () = stop.asked() => Err(Failure::new("stopped at once, as asked a second time")),
+    match stop.unless_asked(serve).await {
+        Some(failure) => Err(failure),
+        None => stop.finish(machine.stop()).await,
     }
 }
 
@@ -139,19 +124,5 @@ impl Arguments {
             named => named.to_vec(),
         };
         Ok(Draft::new(domains, origins))
-    }
-}
-
-impl Stop {
-    fn new() -> Result<Self, Failure> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    async fn asked(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
     }
 }

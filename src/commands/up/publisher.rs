@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use clock::{Clock, Time};
-use notation::file::{self, Readers};
 use notation::{Domain, printable};
 use owner::{Contact, Home, LocalCa, Session};
 use site::{Chain, Draft, SiteKey};
@@ -31,11 +30,7 @@ impl Publisher {
     pub(super) fn new(state: &State, contact: Contact, clock: Clock) -> Result<Self, Failure> {
         let home = state.home();
         home.set_contact(&contact)?;
-        let ca = LocalCa::open(&home, clock.now())?;
-        let (path, pem) = (state.ca_file(), ca.certificate().to_pem());
-        if !std::fs::read(&path).is_ok_and(|written| written == pem.as_bytes()) {
-            file::replace(&path, pem.as_bytes(), Readers::Anyone).map_err(|e| state.unusable(e))?;
-        }
+        let ca = state.local_ca(clock.now())?;
         Ok(Self { home, contact, clock, ca, sites: Vec::new(), issued: HashMap::new() })
     }
 
@@ -46,7 +41,7 @@ impl Publisher {
     /// `sites` replace those that were there.
     pub(super) async fn push(&mut self, sites: Vec<Draft>) -> Result<Pushed, Failure> {
         let (mut whole, mut issued, now) = (sites.clone(), HashMap::new(), self.clock.now());
-        for site in whole.iter_mut().filter(|site| site.content.chains.is_empty()) {
+        for site in whole.iter_mut().filter(|site| site.needs_local_certificate()) {
             let domains = &site.content.domains;
             let (chain, key) = match self.issued.get(domains) {
                 Some(kept) if !is_due(&kept.0, now) => kept.clone(),
@@ -56,7 +51,7 @@ impl Publisher {
             (site.content.chains, site.keys) = (vec![chain], vec![key]);
         }
         let session = Session::open(&self.home, &self.contact, &self.clock).await?;
-        let revision = session.replace_sites(&whole).await?;
+        let revision = session.replace_local(&whole).await?;
         (self.sites, self.issued) = (sites, issued);
         Ok(Pushed(session, revision))
     }

@@ -2,6 +2,7 @@
 //! blocks, gives up after [`fixtures::PATIENCE`] and panics unless its name starts with `try_`.
 
 mod client;
+mod fleet;
 mod host;
 mod load;
 mod origin;
@@ -12,6 +13,7 @@ mod setup;
 mod wire;
 
 pub use client::{Client, Connection, Http, Request};
+pub use fleet::{Fleet, admin};
 pub use host::LyingHost;
 pub use load::Load;
 pub use origin::{Exchange, Gate, Origin, closed_port};

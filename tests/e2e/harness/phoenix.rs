@@ -37,7 +37,15 @@ impl Phoenix {
     }
 
     /// Returns once `command` has printed its ready line.
-    pub fn start(setup: &Setup, mut command: Command) -> Self {
+    pub fn start(setup: &Setup, command: Command) -> Self {
+        let mut phoenix = Self::spawn(setup, command);
+        let url = phoenix.line_after("phoenix: ready on ");
+        let url = url.split(' ').next().unwrap().trim_end_matches('/');
+        phoenix.address.set_port(url.rsplit(':').next().unwrap().parse().unwrap());
+        phoenix
+    }
+
+    pub fn spawn(setup: &Setup, mut command: Command) -> Self {
         static RUNS: AtomicUsize = AtomicUsize::new(0);
         let run = RUNS.fetch_add(1, Ordering::Relaxed);
         let [stdout, stderr] =
@@ -46,11 +54,7 @@ impl Phoenix {
         command.stdin(Stdio::null()).stdout(append(&stdout)).stderr(append(&stderr));
         let child = command.spawn().unwrap();
         let address = SocketAddr::from(([127, 0, 0, 1], 0));
-        let mut phoenix = Self { setup: setup.clone(), address, child, stdout, stderr };
-        let url = phoenix.line_after("phoenix: ready on ");
-        let url = url.split(' ').next().unwrap().trim_end_matches('/');
-        phoenix.address.set_port(url.rsplit(':').next().unwrap().parse().unwrap());
-        phoenix
+        Self { setup: setup.clone(), address, child, stdout, stderr }
     }
 
     pub fn stdout(&self) -> String {

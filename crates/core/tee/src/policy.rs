@@ -16,9 +16,13 @@ use crate::{Claims, Refusal, Rule};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
-    #[serde(default, deserialize_with = "provisioner_rules")]
+    #[serde(
+        default,
+        deserialize_with = "provisioner_rules",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub provisioner: Vec<Rule>,
-    #[serde(default, deserialize_with = "conclave_rules")]
+    #[serde(default, deserialize_with = "conclave_rules", skip_serializing_if = "Vec::is_empty")]
     pub conclave: Vec<Rule>,
 }
 

@@ -68,6 +68,15 @@ mod tests {
     }
 
     #[test]
+    fn a_stream_that_moved_between_keepers_is_put_together_and_a_swap_is_not_hidden() {
+        let (blocks, reader) = stream(4);
+        let run =
+            |numbers: &[usize]| numbers.iter().map(|&at| blocks[at].clone()).collect::<Vec<_>>();
+        assert_eq!(reader.interleave([run(&[1, 3]), run(&[0, 2])]), blocks);
+        assert_eq!(reader.interleave([run(&[1, 0])]), run(&[1, 0]));
+    }
+
+    #[test]
     fn a_changed_renumbered_or_foreign_block_is_forged() {
         let ((blocks, mut reader), (foreign, _)) = (stream(2), stream(1));
         let mut changed = blocks[0].ciphertext.to_vec();

@@ -12,7 +12,8 @@ use crate::{BODY, Block, Body};
 #[derive(Debug)]
 pub struct Reader {
     private: Key,
-    site: Key,
+    /// The newest first.
+    site: Vec<Key>,
     /// Only streams with an authentic block, so that forgeries take no memory.
     streams: HashMap<Recipient, Stream>,
 }
@@ -48,7 +49,32 @@ pub enum Fault {
 
 impl Reader {
     pub fn new(private: Key, site: Key) -> Self {
-        Self { private, site, streams: HashMap::new() }
+        Self { private, site: vec![site], streams: HashMap::new() }
+    }
+
+    /// Also accepts streams that were written under these keys of the site.
+    pub fn with_earlier(mut self, keys: Vec<Key>) -> Self {
+        self.site.extend(keys);
+        self
+    }
+
+    /// Joins runs of blocks from several keepers so that a stream which went from one to another
+    /// stays in order. The order within each run is kept, so a fault in it still shows.
+    pub fn interleave(&self, runs: impl IntoIterator<Item = Vec<Block>>) -> Vec<Block> {
+        let mut runs: Vec<_> = runs.into_iter().map(|run| run.into_iter().peekable()).collect();
+        let mut next: HashMap<_, _> =
+            self.streams.iter().map(|(&name, it)| (name, it.next)).collect();
+        let mut joined = Vec::new();
+        loop {
+            let due = |block: &Block| block.number <= next.get(&block.stream).copied().unwrap_or(0);
+            let block = runs.iter_mut().find_map(|run| run.next_if(due));
+            let Some(block) = block.or_else(|| runs.iter_mut().find_map(Iterator::next)) else {
+                return joined;
+            };
+            let expected = next.entry(block.stream).or_default();
+            *expected = block.number.saturating_add(1).max(*expected);
+            joined.push(block);
+        }
     }
 
     pub fn open(&mut self, block: &Block) -> Opened {
@@ -80,12 +106,17 @@ impl Reader {
     }
 
     fn decrypt(&self, block: &Block) -> Option<(Key, Body)> {
-        let key = match self.streams.get(&block.stream) {
-            Some(stream) => stream.key.clone(),
-            None => block.stream.decapsulate(&self.private, &self.site).ok()?,
+        let open = |key: Key| {
+            let plain = key.decrypt(&block.number.to_be_bytes(), &block.ciphertext).ok()?;
+            Some((key, BODY.decode(plain.expose()).ok()?))
         };
-        let plain = key.decrypt(&block.number.to_be_bytes(), &block.ciphertext).ok()?;
-        Some((key, BODY.decode(plain.expose()).ok()?))
+        match self.streams.get(&block.stream) {
+            Some(stream) => open(stream.key.clone()),
+            None => self
+                .site
+                .iter()
+                .find_map(|site| open(block.stream.decapsulate(&self.private, site).ok()?)),
+        }
     }
 }
 

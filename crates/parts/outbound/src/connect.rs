@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::socket::Socket;
 use crate::tls::{Connector, Trust};
-use crate::{Error, Origin, Scheme, SetupError};
+use crate::{Error, Origin, Reach, Scheme, SetupError};
 
 /// The head start that each address has over the next (RFC 8305, section 5).
 const STAGGER: Duration = Duration::from_millis(250);
@@ -43,6 +43,7 @@ pub(crate) struct Endpoint {
     pub(crate) scheme: Scheme,
     pub(crate) http2: bool,
     address: Address,
+    reach: Reach,
     tls_for_http1: Option<Connector>,
     tls_for_http2: Option<Connector>,
 }
@@ -56,7 +57,11 @@ enum Address {
 type Lookup = Shared<BoxFuture<'static, (Arc<[SocketAddr]>, Instant)>>;
 
 impl Endpoint {
-    pub(crate) fn new(origin: &Origin, trust: &Arc<Trust>) -> Result<Self, SetupError> {
+    pub(crate) fn new(
+        origin: &Origin,
+        trust: &Arc<Trust>,
+        reach: Reach,
+    ) -> Result<Self, SetupError> {
         let host = unbracket(&origin.host);
         let name = ServerName::try_from(host.to_owned()).or(Err(SetupError::Host))?;
         let mut authority = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
@@ -75,6 +80,7 @@ impl Endpoint {
         let is_tls = origin.scheme == Scheme::Https;
         Ok(Self {
             base_path,
+            reach,
             scheme: origin.scheme,
             http2: origin.http2,
             host_header: origin.host_header.as_deref().map(host_value).transpose()?,
@@ -89,12 +95,16 @@ impl Endpoint {
     }
 
     pub(crate) async fn connect(&self, version: Version) -> Result<Stream, Error> {
-        let tcp = match &self.address {
-            Address::Fixed(addresses) => race(addresses).await?,
-            Address::Name { host, port, lookup } => {
-                race(&resolve(host, *port, lookup).await).await?
-            }
+        let mut addresses = match &self.address {
+            Address::Fixed(addresses) => addresses.clone(),
+            Address::Name { host, port, lookup } => resolve(host, *port, lookup).await.to_vec(),
         };
+        let found = addresses.len();
+        addresses.retain(|address| self.reach.0(address.ip().to_canonical()));
+        if addresses.is_empty() && found > 0 {
+            return Err(Error::OutOfReach);
+        }
+        let tcp = race(&addresses).await?;
         tcp.set_nodelay(true).map_err(|error| Error::Unreachable(error.kind()))?;
         let tcp = Socket(tcp);
         let is_http2 = version == Version::HTTP_2;

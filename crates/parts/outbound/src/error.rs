@@ -22,6 +22,8 @@ pub enum Error {
     Busy,
     #[error("the origin's name does not resolve")]
     Unresolved,
+    #[error("the origin is in a network that the operator does not allow")]
+    OutOfReach,
     #[error("could not connect to the origin: {0}")]
     Unreachable(io::ErrorKind),
     #[error("the origin did not accept a connection in time")]
@@ -49,6 +51,7 @@ impl Error {
             Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
             Self::ConnectTimeout | Self::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,
             Self::Unresolved
+            | Self::OutOfReach
             | Self::Unreachable(_)
             | Self::Certificate(_)
             | Self::Handshake

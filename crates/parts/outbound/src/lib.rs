@@ -28,6 +28,6 @@ mod tests;
 
 pub use body::ResponseBody;
 pub use error::{BoxError, Error, SetupError};
-pub use origin::{HealthCheck, Origin, Scheme, Settings, Timeouts};
+pub use origin::{HealthCheck, Origin, Reach, Scheme, Settings, Timeouts};
 pub use tls::{Handshake, Identity};
 pub use upstream::Upstream;

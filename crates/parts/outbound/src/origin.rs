@@ -66,6 +66,7 @@ pub struct Settings {
     pub ca: Vec<Certificate>,
     /// The client certificate, for origins that ask for one.
     pub identity: Option<Arc<dyn Identity>>,
+    pub reach: Reach,
     /// Requests in flight from each worker. One more waits for [`Timeouts::connect`].
     pub max_active: usize,
     /// Idle connections that each worker keeps.
@@ -74,11 +75,28 @@ pub struct Settings {
     pub keep_idle: Duration,
 }
 
+/// Says which addresses may be connected to. It is asked after a name has been resolved.
+#[derive(Clone)]
+pub struct Reach(pub(crate) Arc<dyn Fn(std::net::IpAddr) -> bool + Send + Sync>);
+
+impl Reach {
+    pub fn new(allows: impl Fn(std::net::IpAddr) -> bool + Send + Sync + 'static) -> Self {
+        Self(Arc::new(allows))
+    }
+}
+
+impl std::fmt::Debug for Reach {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Reach(..)")
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
             ca: Vec::new(),
             identity: None,
+            reach: Reach::new(|_| true),
             max_active: 2048,
             max_idle: 256,
             keep_idle: Duration::from_secs(30),

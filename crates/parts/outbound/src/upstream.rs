@@ -67,7 +67,7 @@ impl Upstream {
         let trust = tls::Trust::new(settings, clock)?;
         let (mut endpoints, mut probes) = (Vec::new(), Vec::new());
         for (index, origin) in origins.iter().enumerate() {
-            let endpoint = Arc::new(Endpoint::new(origin, &trust)?);
+            let endpoint = Arc::new(Endpoint::new(origin, &trust, settings.reach.clone())?);
             // A site's only origin gets every request, well or not.
             if let Some(check) = origin.health.as_ref().filter(|_| origins.len() > 1) {
                 probes.push(Probe::new(index, &endpoint, check)?);

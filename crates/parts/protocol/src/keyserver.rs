@@ -38,6 +38,8 @@ pub struct SiteChanges {
     /// New, changed or renewed. A site that did not change keeps its `Arc`.
     pub leased: Vec<LeasedSite>,
     pub removed: Vec<SiteId>,
+    /// The operator wants this edge out of service.
+    pub draining: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -135,7 +137,7 @@ impl SiteWatch {
                 continue;
             };
             let update = self.mirror.apply(changes, |_, end| Ok(end));
-            self.unacknowledged = update.revision;
+            (self.unacknowledged, all.draining) = (update.revision, update.draining);
             for site in update.removed {
                 all.leased.retain(|leased| leased.site.id() != site);
                 all.removed.push(site);

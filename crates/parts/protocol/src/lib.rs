@@ -5,6 +5,7 @@
 //! and its sites' [`logs`] go back the same way.
 
 pub mod feed;
+pub mod fleet;
 pub mod keyserver;
 pub mod logs;
 pub mod provisioner;
@@ -12,3 +13,14 @@ pub mod visitor;
 
 /// The largest call or reply on a link that carries sites.
 pub const FRAME_LIMIT: notation::Size = notation::Size::mib(64);
+
+/// Gives each call its method and the type of its reply.
+macro_rules! calls {
+    ($($call:ty = $method:literal -> $reply:ty,)*) => {$(
+        impl channel::Call for $call {
+            const METHOD: &'static str = $method;
+            type Reply = $reply;
+        }
+    )*};
+}
+pub(crate) use calls;

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use cache::Target;
-use channel::{AttestedPeer, AttestedStream, Call, Credential, HandshakeError};
-use clock::Clock;
+use channel::{AttestedPeer, AttestedStream, Credential, HandshakeError};
+use clock::{Clock, Time};
 use journal::Block;
 use notation::Domain;
-use secret::{Digest, Key, PublicKey};
+use secret::{Digest, Key, KeyKind, PublicKey, Signature};
 use serde::{Deserialize, Serialize};
-use site::{File, SignedSite, SiteId, SiteKey};
-use tee::Policy;
+use site::{Chain, File, KeyId, SignedSite, SiteId, SiteKey, VerifiedSite};
+use tee::{PlatformKind, Policy};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -37,11 +37,31 @@ pub struct Listing {
     pub files: Vec<Digest>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listed {
     pub id: SiteId,
+    pub owner: PublicKey,
     pub version: u64,
+    /// Of the record key.
+    pub epoch: u64,
     pub state: SiteState,
+    /// Of an open site.
+    pub summary: Option<Summary>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub name: String,
+    pub domains: Vec<Domain>,
+    pub expires: Option<Time>,
+    pub certificates: Vec<Issued>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Issued {
+    pub key: KeyId,
+    pub kind: KeyKind,
+    pub expires: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,19 +84,29 @@ pub struct Push {
     /// Encrypts the owner's files in the store, where all their sites share them.
     #[serde(with = "secret::exposed")]
     pub file_key: Key,
+    /// A key that takes over the caller's admission, and its signature of the caller's key under
+    /// [`SUCCESSION`]. The sites are then the new key's.
+    pub successor: Option<(PublicKey, Signature)>,
 }
+
+pub const SUCCESSION: &str = "phoenix succession";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pushed {
     pub site: SignedSite,
+    /// Those that the last two versions had may be left out.
     pub keys: Vec<SiteKey>,
+    /// With a successor, the caller's site whose keys and purges this one takes over.
+    pub heir_of: Option<SiteId>,
+    /// Of the record key.
+    pub epoch: u64,
     /// Encrypts the site's record in the store.
     #[serde(with = "secret::exposed")]
     pub record_key: Key,
 }
 
 /// Waits until at least `conclaves` are connected and all serve a revision.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Await {
     pub revision: u64,
     pub conclaves: usize,
@@ -88,7 +118,50 @@ pub struct Find(pub Domain);
 
 /// Asks for one of the caller's sites as they signed it, with its files.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Fetch(pub SiteId);
+pub struct Fetch {
+    pub site: SiteId,
+    /// The version before the present one.
+    pub previous: bool,
+    /// Needed for a locked site.
+    pub record_key: Option<RecordKey>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RecordKey(#[serde(with = "secret::exposed")] pub Key);
+
+/// Asks for the addresses of all replicas.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Peers;
+
+/// Asks one replica about its own edges.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status(pub SiteId);
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct SiteStatus {
+    pub holders: Vec<Holder>,
+    pub problems: Vec<String>,
+}
+
+/// An edge that has a site's key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Holder {
+    /// A pseudonym.
+    pub edge: String,
+    pub platform: PlatformKind,
+    pub identity: Digest,
+    pub audited: Time,
+    pub lease_end: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogKind {
+    /// Written by edges.
+    Requests,
+    /// Written by provisioners, each time that the site's keys go to a keyserver.
+    Releases,
+}
 
 /// From the owner or a delegate. The reply is as for [`Push`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -109,6 +182,7 @@ pub struct ChangeDelegates {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadLog {
     pub site: SiteId,
+    pub kind: LogKind,
     /// Zero, or the `next` of the page before.
     pub from: u64,
     /// With no block to give, wait for one for up to [`ReadLog::PATIENCE`].
@@ -132,49 +206,51 @@ impl Await {
     pub const PATIENCE: Duration = Duration::from_secs(60);
 }
 
-impl Call for List {
-    const METHOD: &'static str = "list";
-    type Reply = Listing;
+crate::calls! {
+    List = "list" -> Listing,
+    Push = "push" -> u64,
+    Await = "await" -> Outcome,
+    Peers = "peers" -> Vec<SocketAddr>,
+    Find = "find" -> SiteId,
+    Fetch = "fetch" -> (SignedSite, Vec<File>),
+    Status = "status" -> SiteStatus,
+    PurgeCache = "purge" -> u64,
+    ChangeDelegates = "delegates" -> Vec<PublicKey>,
+    ReadLog = "read log" -> LogPage,
 }
 
-impl Call for Push {
-    const METHOD: &'static str = "push";
-    type Reply = u64;
+impl LogKind {
+    /// Both ends derive it, so that the owner can check a log without asking anyone for a key.
+    pub fn key(self, record_key: &Key) -> Key {
+        match self {
+            Self::Requests => record_key.derive("phoenix log", &[]),
+            Self::Releases => record_key.derive("phoenix release log", &[]),
+        }
+    }
 }
 
-impl Call for Await {
-    const METHOD: &'static str = "await";
-    type Reply = Outcome;
+impl From<&VerifiedSite> for Summary {
+    fn from(site: &VerifiedSite) -> Self {
+        let (name, domains) = (site.name.clone(), site.content.domains.clone());
+        let certificates = site.content.chains.iter().map(Issued::from).collect();
+        Self { name, domains, expires: site.expires, certificates }
+    }
 }
 
-impl Call for Find {
-    const METHOD: &'static str = "find";
-    type Reply = SiteId;
+impl From<&Chain> for Issued {
+    fn from(chain: &Chain) -> Self {
+        Self {
+            key: chain.key_id(),
+            kind: chain.key_kind(),
+            expires: Time::EPOCH + chain.leaf().not_after(),
+        }
+    }
 }
 
-impl Call for Fetch {
-    const METHOD: &'static str = "fetch";
-    type Reply = (SignedSite, Vec<File>);
-}
-
-impl Call for PurgeCache {
-    const METHOD: &'static str = "purge";
-    type Reply = u64;
-}
-
-impl Call for ChangeDelegates {
-    const METHOD: &'static str = "delegates";
-    type Reply = Vec<PublicKey>;
-}
-
-impl Call for ReadLog {
-    const METHOD: &'static str = "read log";
-    type Reply = LogPage;
-}
-
-/// Both ends derive it, so that the owner can check a log without asking anyone for a key.
-pub fn log_key(record_key: &Key) -> Key {
-    record_key.derive("phoenix log", &[])
+impl From<Key> for RecordKey {
+    fn from(key: Key) -> Self {
+        Self(key)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -77,6 +77,12 @@ impl Site {
         SiteId::new(&self.owner, &self.name)
     }
 
+    /// Whether moving a lease's end is worth doing: it adds one `part` of a lease, or reaches the
+    /// site's expiry.
+    pub fn is_renewal(&self, from: Time, to: Time, part: u32) -> bool {
+        to - from > self.lease.0 / part || (to > from && Some(to) == self.expires)
+    }
+
     /// The end of a lease that starts at `now`.
     pub fn lease_end(&self, now: Time) -> Time {
         let end = now + self.lease.0;
@@ -85,6 +91,11 @@ impl Site {
 }
 
 impl Content {
+    /// Every chain whose key the owner gives.
+    pub fn all_chains(&self) -> impl Iterator<Item = &Chain> {
+        self.chains.iter().chain(&self.client_chain)
+    }
+
     /// Whether `host`, an ASCII name with no port, is one of the site's.
     pub fn covers(&self, host: &str) -> bool {
         self.domains.iter().any(|domain| domain.covers(host))

@@ -92,6 +92,8 @@ fn trouble(edge: &Edge) -> Option<&'static str> {
     let Ok(now) = edge.clock.spend() else { return Some("there is no recent signed time") };
     if edge.stopping.load(Ordering::Relaxed) {
         Some("stopping")
+    } else if edge.draining.load(Ordering::Relaxed) {
+        Some("draining")
     } else if edge.desks.lock().is_empty() {
         Some("waiting for sites")
     } else if edge.signing.is_out() {

@@ -47,7 +47,7 @@ use parking_lot::Mutex;
 use protocol::keyserver::Keyserver;
 #[doc(hidden)]
 pub use proxy_header::ProxyHeader;
-pub use settings::{Address, AddressError, CacheSizes, Limits, Settings, Timeouts};
+pub use settings::{Address, AddressError, CacheSizes, Limits, OtherFleet, Settings, Timeouts};
 use sites::Sites;
 use store::Store;
 use tokio::sync::{oneshot, watch};
@@ -99,6 +99,8 @@ struct Edge {
     /// The port of the first listener for HTTPS.
     https_port: u16,
     stopping: AtomicBool,
+    /// The operator has run `fleet drain`.
+    draining: AtomicBool,
     /// Complaints about load balancers.
     balancers: log::Seldom,
 }
@@ -129,6 +131,7 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
         signing: tls::Signing::default(),
         https_port: https.map_or(443, |address| address.port()),
         stopping: AtomicBool::new(false),
+        draining: AtomicBool::new(false),
         balancers: log::Seldom::default(),
     });
     let _admin = admin::start(&edge, listeners.admin)?;

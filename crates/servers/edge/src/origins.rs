@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use clock::Clock;
 use notation::Domain;
 use outbound::{HealthCheck, Identity, Scheme, SetupError, Upstream};
 use site::{Content, SiteId};
 
+use crate::Edge;
 use crate::tls::ClientCertificate;
 
 #[derive(Clone)]
 pub(crate) struct Origins(Option<Upstream>);
 
 impl Origins {
-    pub(crate) fn new(site: SiteId, content: &Content, clock: &Clock) -> Result<Self, SetupError> {
-        Self::among(&content.origins, site, content, clock)
+    pub(crate) fn new(site: SiteId, content: &Content, edge: &Edge) -> Result<Self, SetupError> {
+        Self::among(&content.origins, site, content, edge)
     }
 
     /// Balances `origins`, under the site's CA and client certificate.
@@ -22,7 +22,7 @@ impl Origins {
         origins: &[site::Origin],
         site: SiteId,
         content: &Content,
-        clock: &Clock,
+        edge: &Edge,
     ) -> Result<Self, SetupError> {
         if origins.is_empty() {
             return Ok(Self(None));
@@ -32,9 +32,15 @@ impl Origins {
             .client_chain
             .as_ref()
             .map(|chain| Arc::new(ClientCertificate::new(site, chain)) as Arc<dyn Identity>);
-        let settings =
-            outbound::Settings { ca: content.origin_ca.clone(), identity, ..Default::default() };
-        Upstream::new(&origins, &settings, clock).map(|upstream| Self(Some(upstream)))
+        let operator = edge.settings.subscribe();
+        let reach = outbound::Reach::new(move |ip| operator.borrow().allows_origin(ip));
+        let settings = outbound::Settings {
+            ca: content.origin_ca.clone(),
+            identity,
+            reach,
+            ..Default::default()
+        };
+        Upstream::new(&origins, &settings, &edge.clock).map(|upstream| Self(Some(upstream)))
     }
 
     /// Whether connections that were made for one version of a site suit another.

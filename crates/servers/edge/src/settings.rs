@@ -1,12 +1,13 @@
 //! The operator's `[edge]` table. None of it is measured, so none of it may steer plaintext.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::str::FromStr;
 use std::time::Duration;
 
-use notation::{List, Period, Size};
+use notation::{List, Period, Size, Spanned};
+use protocol::fleet::JoinToken;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use site::rules::Network;
@@ -34,6 +35,20 @@ pub struct Settings {
     /// For init. The edge itself is not told.
     #[serde(skip_serializing)]
     pub platform: platform::Settings,
+    /// Where origins may be. An empty list, a fleet's default, allows all but this machine and its link.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin_networks: Option<List<Network>>,
+    /// From here to `other_fleets`, the keys are the keyserver's, and never reach the edge.
+    #[serde(skip_serializing)]
+    pub name: Option<String>,
+    #[serde(skip_serializing)]
+    pub labels: List<String>,
+    #[serde(skip_serializing)]
+    pub provisioners: Option<Spanned<List<String>>>,
+    #[serde(skip_serializing)]
+    pub join_token: Option<JoinToken>,
+    #[serde(skip_serializing)]
+    pub other_fleets: Vec<OtherFleet>,
     pub cache: CacheSizes,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -111,7 +126,29 @@ pub struct Address(pub SocketAddr);
 )]
 pub struct AddressError(String);
 
+/// Provisioners with a store of their own, such as one that an owner runs.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OtherFleet {
+    pub provisioners: Spanned<List<String>>,
+    pub join_token: JoinToken,
+}
+
 impl Settings {
+    pub(crate) fn allows_origin(&self, ip: IpAddr) -> bool {
+        match (self.origin_networks.as_deref(), ip) {
+            (None, _) => true,
+            // Linux takes an unspecified address for loopback.
+            (Some([]), IpAddr::V4(ip)) => {
+                !(ip.is_loopback() || ip.is_link_local() || ip.octets()[0] == 0)
+            }
+            (Some([]), IpAddr::V6(ip)) => {
+                !(ip.is_loopback() || ip.is_unicast_link_local() || ip.is_unspecified())
+            }
+            (Some(networks), _) => networks.iter().any(|network| network.contains(ip)),
+        }
+    }
+
     pub(crate) fn worker_count(&self) -> usize {
         self.workers.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
     }
@@ -128,6 +165,12 @@ impl Default for Settings {
             workers: None,
             evidence: false,
             platform: platform::Settings::default(),
+            origin_networks: None,
+            name: None,
+            labels: List::default(),
+            provisioners: None,
+            join_token: None,
+            other_fleets: Vec::new(),
             cache: CacheSizes::default(),
             limits: Limits::default(),
             timeouts: Timeouts::default(),
@@ -228,6 +271,16 @@ mod tests {
 
     fn parse(text: &str) -> Result<Settings, String> {
         ConfigFile::new("edge.toml".as_ref(), text.as_bytes()).parse().map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn origins_are_where_the_operator_allows() {
+        let allows = |text, ip: &str| parse(text).unwrap().allows_origin(ip.parse().unwrap());
+        for ip in ["127.0.0.2", "0.0.0.0", "169.254.0.1", "::1", "::", "fe80::1"] {
+            assert!(allows("", ip) && !allows("origin_networks = []", ip), "{ip}");
+        }
+        assert!(allows("origin_networks = []", "192.0.2.1"));
+        assert!(!allows("origin_networks = '10.0.0.0/8'", "192.0.2.1"));
     }
 
     #[test]

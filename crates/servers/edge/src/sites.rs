@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use protocol::keyserver::{SiteChanges, SiteWatch};
@@ -76,7 +77,8 @@ pub(crate) async fn follow(edge: &Edge, mut feed: SiteWatch) -> Infallible {
         let mut tenants: Vec<Arc<Tenant>> = Vec::new();
         let mut first = true;
         loop {
-            let SiteChanges { leased, removed } = feed.next().await;
+            let SiteChanges { leased, removed, draining } = feed.next().await;
+            edge.draining.store(draining, Ordering::Relaxed);
             let old = edge.sites.borrow().clone();
             let mut changed: HashMap<_, _> = removed.into_iter().map(|site| (site, None)).collect();
             let mut added = Vec::new();

@@ -59,11 +59,9 @@ impl Tenant {
         let origins =
             match before.filter(|before| Origins::same(&before.site.content, &site.content)) {
                 Some(before) => before.origins.clone(),
-                None => Origins::new(id, &site.content, &edge.clock)
-                    .map_err(|error| error.to_string())?,
+                None => Origins::new(id, &site.content, edge).map_err(|error| error.to_string())?,
             };
-        let rule_origins =
-            rule_origins(&site, before, &edge.clock).map_err(|error| error.to_string())?;
+        let rule_origins = rule_origins(&site, before, edge).map_err(|error| error.to_string())?;
         let key_rules = (site.content.rules.iter().enumerate())
             .filter_map(|(index, rule)| Some((index, rule.cache_key.as_ref()?.to_rule().into())))
             .collect();
@@ -141,7 +139,7 @@ impl Tenant {
 fn rule_origins(
     site: &VerifiedSite,
     before: Option<&Tenant>,
-    clock: &Clock,
+    edge: &Edge,
 ) -> Result<BTreeMap<usize, Origins>, SetupError> {
     let content = &site.content;
     let mut known: Vec<(&[site::Origin], Origins)> = Vec::new();
@@ -160,7 +158,7 @@ fn rule_origins(
     {
         let origins = match known.iter().find(|(listed, _)| **listed == *rule.origin) {
             Some((_, origins)) => origins.clone(),
-            None => Origins::among(&rule.origin, site.id(), content, clock)?,
+            None => Origins::among(&rule.origin, site.id(), content, edge)?,
         };
         known.push((&rule.origin, origins.clone()));
         by_rule.insert(index, origins);

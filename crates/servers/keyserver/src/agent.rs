@@ -3,30 +3,41 @@
 use std::convert::Infallible;
 use std::io::Write;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use channel::{AttestedPeer, CallError, Client, Credential};
+use channel::{Attester, CallError, Client, Credential};
 use clock::Time;
-use protocol::FRAME_LIMIT;
-use protocol::feed::{Applied, Changes, Mirror, Problem, Watch};
-use protocol::provisioner::{self, Await, DialError, Grant};
+use protocol::feed::{Applied, Lease, Mirror, Problem, Update, Watch};
+use protocol::fleet::{Join, JoinToken};
+use protocol::provisioner::{Await, DialError, Grant};
 use serde::{Deserialize, Serialize};
-use site::VerifiedSite;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::Keyserver;
 use crate::keyring::Keyring;
+use crate::link::Link;
 
-/// From the operator, and so not trusted: each site's policy judges whoever answers there.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// From the operator, and so not trusted: each site's policy judges whoever answers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    pub provisioners: Vec<SocketAddr>,
+    pub sources: Vec<Source>,
+    pub join: Join,
 }
 
+/// The replicas of one provisioner.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub addresses: Vec<SocketAddr>,
+    pub token: Option<JoinToken>,
+}
+
+/// Follows one [`Source`].
 pub(crate) struct Agent<'a> {
     keyserver: &'a Keyserver,
+    /// Its place among the sources.
+    index: usize,
     credential: Credential,
     mirror: Mirror<Grant>,
 }
@@ -35,90 +46,147 @@ pub(crate) struct Agent<'a> {
 pub(crate) const FIRST_SITES: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A quarter of the shortest lease.
+const TICK: Duration = Duration::from_millis(250);
+const AUDIT_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
-enum Outage {
+pub(crate) enum Outage {
     #[error(transparent)]
     Dial(#[from] DialError),
-    #[error("lost the provisioner: {0}")]
+    #[error("the provisioner: {0}")]
     Call(#[from] CallError),
+    #[error("an audit failed: {0}")]
+    Audit(String),
 }
 
 impl<'a> Agent<'a> {
-    pub(crate) fn new(keyserver: &'a Keyserver, credential: Credential) -> Self {
-        Self { keyserver, credential, mirror: Mirror::default() }
+    pub(crate) fn new(
+        keyserver: &'a Keyserver,
+        index: usize,
+        source: &Source,
+        attester: Arc<dyn Attester>,
+    ) -> Self {
+        let key = source.token.as_ref().map(JoinToken::signer);
+        Self {
+            keyserver,
+            index,
+            credential: Credential::Attested { attester, key },
+            mirror: Mirror::default(),
+        }
     }
 
-    pub(crate) async fn run(mut self, settings: watch::Receiver<Settings>) -> ! {
-        let (mut pause, mut logged) = (FIRST_PAUSE, String::new());
+    /// Goes from replica to replica, starting at a random one so that edges spread out.
+    pub(crate) async fn run(mut self, source: &Source, join: &Join) -> Infallible {
+        let (mut pause, mut logged) = (FIRST_PAUSE, Vec::new());
+        let mut turns = source.addresses.iter().cycle().skip(secret::random::<1>()[0].into());
         loop {
-            let addresses = settings.borrow().provisioners.clone();
-            let Err(outage) = self.follow(&addresses, &mut pause).await;
-            self.keyserver.upstream.send_replace(None);
-            let outage = outage.to_string();
-            if outage != logged {
-                let _ = writeln!(std::io::stderr(), "phoenix: keyserver: {outage}");
-                logged = outage;
+            let mut served = false;
+            let Err(outage) =
+                self.follow(turns.next().copied().as_slice(), join, &mut served).await;
+            self.keyserver.upstream.send_modify(|links| drop(links.remove(&self.index)));
+            if served || logged.len() > source.addresses.len() * 4 {
+                logged.clear();
             }
+            let outage = outage.to_string();
+            if !logged.contains(&outage) {
+                let _ = writeln!(std::io::stderr(), "phoenix: keyserver: {outage}");
+                logged.push(outage);
+            }
+            pause = if served { FIRST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
             sleep(pause).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 
     async fn follow(
         &mut self,
-        addresses: &[SocketAddr],
-        pause: &mut Duration,
+        address: &[SocketAddr],
+        join: &Join,
+        served: &mut bool,
     ) -> Result<Infallible, Outage> {
-        let clock = &self.keyserver.clock;
-        let (link, peer) = provisioner::dial(addresses, &self.credential, None, clock).await?;
-        let client = Client::new(link, FRAME_LIMIT);
-        self.keyserver.upstream.send_replace(Some(client.clone()));
-        let mut reports = JoinSet::new();
-        loop {
-            let changes = client.call(&self.mirror.watch(), Watch::<Grant>::DEADLINE).await?;
-            *pause = FIRST_PAUSE;
-            let Some((theirs, ours)) = self.apply(changes, &peer) else { continue };
-            // A slow edge must not hold up the next change, which may be a removal.
-            reports.abort_all();
-            while reports.try_join_next().is_some() {}
-            let problems = self.mirror.problems();
-            reports.spawn(report(self.keyserver.clone(), client.clone(), theirs, ours, problems));
+        let (keyserver, index) = (self.keyserver, self.index);
+        let link = Link::open(address, self.credential.clone(), join, &keyserver.clock).await?;
+        keyserver.upstream.send_modify(|links| drop(links.insert(index, link.client.clone())));
+        let audits = async {
+            loop {
+                sleep(TICK).await;
+                let now = keyserver.clock.now();
+                let due = |lease: &Lease<Keyring>| {
+                    lease.secrets.source == index && link.would_renew(lease, now)
+                };
+                if now - link.audited() > AUDIT_EVERY
+                    || keyserver.board.look(|all| all.values().any(due))
+                {
+                    link.audit().await?;
+                }
+            }
+        };
+        let feed = async {
+            let mut reports = JoinSet::new();
+            loop {
+                let mut update = self.next(&link).await?;
+                *served = true;
+                // A new site with a short lease must not go live with that lease already over.
+                let now = keyserver.clock.now();
+                if update.leased.iter().any(|lease| link.would_renew(lease, now)) {
+                    link.audit().await?;
+                    update.merge(self.next(&link).await?);
+                }
+                let Some((theirs, ours)) = self.post(update, now) else { continue };
+                // A slow edge must not hold up the next change, which may be a removal.
+                reports.abort_all();
+                while reports.try_join_next().is_some() {}
+                reports.spawn(report(
+                    keyserver.clone(),
+                    link.client.clone(),
+                    theirs,
+                    ours,
+                    self.mirror.problems(),
+                ));
+            }
+        };
+        tokio::select! {
+            outage = audits => outage,
+            outage = feed => outage,
         }
     }
 
+    async fn next(&mut self, link: &Link) -> Result<Update<Grant>, Outage> {
+        let changes = link.client.call(&self.mirror.watch(), Watch::<Grant>::DEADLINE).await?;
+        Ok(self.mirror.apply(changes, |site, end| link.accept(site, end)))
+    }
+
     /// Returns the provisioner's revision and the keyserver's own, once all of one has come.
-    fn apply(&mut self, changes: Changes<Grant>, peer: &AttestedPeer) -> Option<(u64, u64)> {
-        let (board, now) = (&self.keyserver.board, self.keyserver.clock.now());
-        let update = self.mirror.apply(changes, |site, end| accept(site, end, peer, now));
+    fn post(&mut self, update: Update<Grant>, now: Time) -> Option<(u64, u64)> {
+        let (board, index) = (&self.keyserver.board, self.index);
         if update.revision.is_none() && update.leased.is_empty() && update.removed.is_empty() {
             return None;
         }
         let mut loaded = Vec::new();
         for lease in update.leased {
-            let site = lease.site.id();
-            let before = board.get(&site).map(|old| old.secrets);
-            match Keyring::load(&lease.secrets, &lease.site.content, before, now) {
+            let (site, before) = (lease.site.id(), board.get(&lease.site.id()));
+            if before.as_ref().is_some_and(|old| old.site.version > lease.site.version) {
+                self.mirror.refuse(site, "another provisioner has given a newer version".into());
+                continue;
+            }
+            match Keyring::load(
+                &lease.secrets,
+                &lease.site.content,
+                index,
+                before.map(|old| old.secrets),
+                now,
+            ) {
                 Ok(keyring) => loaded.push((site, lease.with(keyring))),
                 Err(error) => self.mirror.refuse(site, error.to_string()),
             }
         }
+        self.keyserver.sources.send_modify(|sources| sources[index] = Some(update.draining));
         let ours = board.post(|leases| {
-            for site in &update.removed {
-                leases.remove(site);
-            }
+            // Also drops what a mirror that has since been replaced had leased.
+            leases.retain(|site, lease| lease.secrets.source != index || self.mirror.holds(site));
             leases.extend(loaded);
         });
         Some((update.revision?, ours))
-    }
-}
-
-/// A lease counts only from a provisioner that the site's policy accepts, and for no longer than
-/// the owner allowed.
-fn accept(site: &VerifiedSite, end: Time, peer: &AttestedPeer, now: Time) -> Result<Time, String> {
-    match peer.admit(&site.policy, now) {
-        Ok(_) => Ok(end.min(site.lease_end(now))),
-        Err(refusal) => Err(format!("the keyserver refuses this provisioner: {refusal}")),
     }
 }
 

@@ -15,6 +15,8 @@ use crate::handshake;
 
 #[derive(Debug)]
 pub(crate) struct Keyring {
+    /// Which of the keyserver's sources leased it.
+    pub(crate) source: usize,
     grant: Arc<Grant>,
     edge: Arc<EdgeSecrets>,
     keys: Vec<Loaded>,
@@ -53,6 +55,7 @@ impl Keyring {
     pub(crate) fn load(
         grant: &Arc<Grant>,
         content: &Content,
+        source: usize,
         before: Option<Arc<Self>>,
         now: Time,
     ) -> Result<Arc<Self>, KeyError> {
@@ -73,7 +76,12 @@ impl Keyring {
                 keys.push(Loaded { retires: old.retires.or(Some(now + OVERLAP)), ..old.clone() });
             }
         }
-        Ok(Arc::new(Self { grant: grant.clone(), edge: Arc::new(grant.edge.clone()), keys }))
+        Ok(Arc::new(Self {
+            source,
+            grant: grant.clone(),
+            edge: Arc::new(grant.edge.clone()),
+            keys,
+        }))
     }
 
     pub(crate) fn edge(&self) -> Arc<EdgeSecrets> {
@@ -124,7 +132,7 @@ mod tests {
         };
         let edge = EdgeSecrets { key: Key::generate(), log_key: Key::generate() };
         let grant = Arc::new(Grant { keys: vec![key], edge });
-        let secrets = Keyring::load(&grant, &site.content, before, NOW).unwrap();
+        let secrets = Keyring::load(&grant, &site.content, 0, before, NOW).unwrap();
         let site = Arc::new(site.sign(&owner).verify(|_| None).unwrap());
         (Lease { end: site.lease_end(NOW), site, secrets, purges: Arc::default() }, call)
     }
@@ -146,7 +154,7 @@ mod tests {
 
         let client_chain = server.site.content.chains.first().cloned();
         let content = Content { client_chain, ..Content::default() };
-        let secrets = Keyring::load(&server.secrets.grant, &content, None, NOW).unwrap();
+        let secrets = Keyring::load(&server.secrets.grant, &content, 0, None, NOW).unwrap();
         let client = Lease { secrets, ..server };
         assert!(sign(&client, &as_client, NOW).is_ok());
         assert_eq!(sign(&client, &as_server, NOW), Err(Refusal::NotHandshake));

@@ -6,36 +6,73 @@
 mod agent;
 mod handshake;
 mod keyring;
+mod link;
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use agent::Settings;
-use channel::{Call, Client, Credential, LinkError, Request, Stream};
+pub use agent::{Settings, Source};
+use channel::{Attester, Call, Client, LinkError, Request, Stream};
 use clock::Clock;
+use futures_util::future::join_all;
 use keyring::Keyring;
 use protocol::FRAME_LIMIT;
-use protocol::feed::{Applied, Board, Reader, Watch};
+use protocol::feed::{Applied, Board, Changes, Reader, Watch};
 use protocol::keyserver::{EdgeSecrets, Sign};
 use protocol::logs::Append;
 use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
 
 /// Clones share the keys, and may be used on any thread.
 #[derive(Clone, Debug)]
 pub struct Keyserver {
     board: Arc<Board<Keyring>>,
     clock: Clock,
-    /// The agent's link to a provisioner, while it has one.
-    upstream: watch::Sender<Option<Client>>,
+    started: Instant,
+    /// For each source, its agent's link while it has one.
+    upstream: watch::Sender<HashMap<usize, Client>>,
+    /// For each source, once it was heard from: whether it wants this edge drained.
+    sources: watch::Sender<Vec<Option<bool>>>,
 }
+
+/// How long after a start the edge waits for the slower sources, before it is told that their
+/// sites are gone.
+const SLOWEST_SOURCE: Duration = Duration::from_secs(2);
 
 impl Keyserver {
     pub fn new(clock: Clock) -> Self {
-        Self { board: Board::new(), clock, upstream: watch::Sender::default() }
+        let (upstream, sources) = Default::default();
+        Self { board: Board::new(), clock, started: Instant::now(), upstream, sources }
     }
 
     /// Keeps the sites and their leases current, through any outage of the provisioners.
-    pub async fn follow(&self, settings: watch::Receiver<Settings>, credential: Credential) -> ! {
-        agent::Agent::new(self, credential).run(settings).await
+    pub async fn follow(
+        &self,
+        mut settings: watch::Receiver<Settings>,
+        attester: Arc<dyn Attester>,
+    ) -> ! {
+        loop {
+            let present = settings.borrow_and_update().clone();
+            let Settings { sources, join } = &present;
+            self.upstream.send_replace(HashMap::new());
+            if self.sources.send_replace(vec![None; sources.len()]).len() > sources.len() {
+                self.board
+                    .post(|leases| leases.retain(|_, lease| lease.secrets.source < sources.len()));
+            }
+            let agents = sources.iter().enumerate().map(|(index, source)| {
+                agent::Agent::new(self, index, source, attester.clone()).run(source, join)
+            });
+            let changed = async {
+                if settings.wait_for(|new| *new != present).await.is_err() {
+                    std::future::pending().await
+                }
+            };
+            tokio::select! {
+                _ = join_all(agents), if !sources.is_empty() => {}
+                () = changed => {}
+            }
+        }
     }
 
     /// Answers a member that init connected, until it hangs up.
@@ -50,11 +87,7 @@ impl Keyserver {
     async fn answer(&self, request: Request, reader: &Reader<Keyring>) -> channel::Response {
         match request.method() {
             Sign::METHOD => request.answer(|call| self.sign(call)).await,
-            Watch::<EdgeSecrets>::METHOD => {
-                let next =
-                    async |watch| Ok(reader.next(watch, |held| Ok(held.secrets.edge())).await);
-                request.answer::<Watch<EdgeSecrets>, _>(next).await
-            }
+            Watch::<EdgeSecrets>::METHOD => request.answer(|call| self.watch(call, reader)).await,
             Applied::METHOD => request.answer_now(|applied| {
                 reader.applied(applied);
                 Ok(())
@@ -64,9 +97,35 @@ impl Keyserver {
         }
     }
 
-    async fn forward(&self, blocks: Append) -> Result<(), String> {
-        let upstream = self.upstream.borrow().clone().ok_or("there is no provisioner")?;
-        upstream.call(&blocks, Append::DEADLINE).await.map_err(|error| error.to_string())
+    async fn watch(
+        &self,
+        call: Watch<EdgeSecrets>,
+        reader: &Reader<Keyring>,
+    ) -> Result<Changes<EdgeSecrets>, String> {
+        let mut sources = self.sources.subscribe();
+        let all_heard = sources.wait_for(|all| !all.is_empty() && all.iter().all(Option::is_some));
+        drop(timeout_at(self.started + SLOWEST_SOURCE, all_heard).await);
+        let mut changes = reader.next(call, |held| Ok(held.secrets.edge())).await;
+        changes.draining = self.sources.borrow().contains(&Some(true));
+        Ok(changes)
+    }
+
+    /// Each block goes to the provisioner that leased its site.
+    async fn forward(&self, Append(blocks): Append) -> Result<(), String> {
+        let mut by_source = HashMap::<usize, Vec<_>>::new();
+        for (site, block) in blocks {
+            if let Some(lease) = self.board.get(&site) {
+                by_source.entry(lease.secrets.source).or_default().push((site, block));
+            }
+        }
+        for (source, blocks) in by_source {
+            let link =
+                self.upstream.borrow().get(&source).cloned().ok_or("there is no provisioner")?;
+            link.call(&Append(blocks), Append::DEADLINE)
+                .await
+                .map_err(|error| error.to_string())?;
+        }
+        Ok(())
     }
 
     async fn sign(&self, call: Sign) -> Result<serde_bytes::ByteBuf, String> {
@@ -74,7 +133,7 @@ impl Keyserver {
             Some(lease) => lease,
             None => {
                 // Just after a restart the keys are still on their way.
-                let _ = tokio::time::timeout(agent::FIRST_SITES, self.board.opened()).await;
+                let _ = timeout(agent::FIRST_SITES, self.board.changed_since(0)).await;
                 self.board.get(&call.site).ok_or("the keyserver holds no such site")?
             }
         };

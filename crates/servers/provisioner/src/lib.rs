@@ -1,58 +1,90 @@
 //! The provisioner: keeps owners' sites, and leases each to the conclaves that its policy accepts.
 //!
-//! Start at [`Provisioner::serve`]. `session` says who may make which call, `registry` holds the
-//! sites, and `record` is their encrypted form in the `store`.
+//! Start at [`Provisioner::serve`]. `session` says who may make which call, and `registry` holds
+//! the sites, whose encrypted form in the `store` is a `record`. `commit` makes a change durable,
+//! through `etcd` where there are `replicas`.
 
+mod commit;
+mod etcd;
+mod fleet;
 mod logs;
+mod managed;
+mod page;
 mod record;
 mod registry;
-mod renewal;
+mod replicas;
 mod session;
 mod store;
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use channel::{Attester, Credential, HandshakeError};
 use clock::Clock;
+use etcd::Etcd;
+pub use etcd::EtcdSettings;
+use fleet::Fleet;
 use logs::Logs;
+use parking_lot::Mutex;
 use protocol::feed::Board;
 pub use registry::RegistryError;
-use registry::{Held, Registry};
+use registry::{Change, Held, Registry};
+use replicas::Replica;
 use secret::{Key, PublicKey};
 use serde::{Deserialize, Serialize};
+use session::Conclaves;
+use site::SiteId;
+use store::Position;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 
 /// From the operator.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Settings {
-    /// The owners who may push.
+    /// The owners who need no admission and have every domain: those whose machine this is.
     pub owners: Vec<PublicKey>,
-    /// The conclaves that may connect. Each site's own policy then decides which of them get it.
+    /// The conclaves that need no join token. Each site's policy still decides which get it.
     pub conclaves: tee::Policy,
+    pub operator: Option<PublicKey>,
+    /// The replicas. This one may be among them.
+    pub peers: Vec<SocketAddr>,
+    pub etcd: Option<EtcdSettings>,
 }
 
 #[derive(Debug)]
 pub struct Provisioner {
     settings: Settings,
     credential: Credential,
+    identity: PublicKey,
     clock: Clock,
     registry: Mutex<Registry>,
+    /// Held for the whole of a change, also when there is no etcd.
+    etcd: tokio::sync::Mutex<Option<Etcd>>,
+    /// Whether this replica has lately seen all that the others have committed.
+    current: watch::Sender<bool>,
+    position: watch::Receiver<Position>,
+    fleet: watch::Receiver<Arc<Fleet>>,
+    locked: watch::Receiver<HashSet<SiteId>>,
     board: Arc<Board<Held>>,
     logs: Logs,
+    replicas: Vec<Replica>,
+    conclaves: Conclaves,
 }
 
 const MAX_LINKS: usize = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A peer that has vanished is noticed within about this, and then no longer counts as behind.
+const SILENCE: Duration = Duration::from_secs(10);
 
 impl Provisioner {
     /// Opens or makes the store in `folder`. With no `sealing_key`, or another one than before,
-    /// the sites in it stay locked until their owners push again.
+    /// the sites in it stay locked until a replica shares their keys or their owners push again.
     pub fn open(
         settings: Settings,
         folder: &Path,
@@ -60,29 +92,56 @@ impl Provisioner {
         sealing_key: Option<Key>,
         clock: Clock,
     ) -> Result<Arc<Self>, RegistryError> {
-        let registry = Registry::open(folder, sealing_key, clock.now())?;
-        let credential = Credential::attested(attester, Some(registry.identity()?));
-        let (board, registry) = (registry.board().clone(), Mutex::new(registry));
+        let registry = Registry::open(folder, sealing_key, settings.owners.clone())?;
+        let identity = registry.identity()?;
+        let etcd = settings.etcd.as_ref().map(|etcd| Etcd::new(etcd, &clock)).transpose()?;
         Ok(Arc::new(Self {
-            settings,
-            credential,
+            identity: identity.public_key(),
+            credential: Credential::attested(attester, Some(identity)),
             clock,
-            registry,
-            board,
+            current: watch::Sender::new(etcd.is_none()),
+            etcd: etcd.into(),
+            position: registry.position.subscribe(),
+            fleet: registry.fleet.subscribe(),
+            locked: registry.locked.subscribe(),
+            board: registry.board().clone(),
+            registry: Mutex::new(registry),
             logs: Logs::open(folder)?,
+            replicas: settings.peers.iter().copied().map(Replica::new).collect(),
+            conclaves: Conclaves::default(),
+            settings,
         }))
     }
 
-    /// Serves owners and keyservers. Dropping the future ends every link.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
+    /// The key that a policy can pin.
+    pub fn identity(&self) -> PublicKey {
+        self.identity
+    }
+
+    /// Serves owners, the operator, keyservers and replicas. Dropping the future ends every link.
+    pub async fn serve(self: Arc<Self>, listeners: Vec<TcpListener>) -> Infallible {
         let mut tasks = JoinSet::new();
-        tasks.spawn(renewal::run(self.board.clone(), self.clock.clone()));
+        tasks.spawn(self.clone().follow_store());
+        tasks.spawn(self.clone().keep_unlocked());
         let places = Arc::new(Semaphore::new(MAX_LINKS));
+        for listener in listeners {
+            tasks.spawn(self.clone().accept(listener, places.clone()));
+        }
+        match tasks.join_next().await {
+            Some(Err(failed)) if failed.is_panic() => {
+                std::panic::resume_unwind(failed.into_panic())
+            }
+            _ => std::future::pending().await,
+        }
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener, places: Arc<Semaphore>) -> Infallible {
+        let mut links = JoinSet::new();
         loop {
-            while tasks.try_join_next().is_some() {}
+            while links.try_join_next().is_some() {}
             let accepted = listener.accept().await.map(|(stream, _)| stream);
             match (accepted, places.clone().try_acquire_owned()) {
-                (Ok(stream), Ok(place)) => drop(tasks.spawn(self.clone().link(stream, place))),
+                (Ok(stream), Ok(place)) => drop(links.spawn(self.clone().link(stream, place))),
                 (Ok(_), Err(_)) => pause(format!("at its limit of {MAX_LINKS} links")).await,
                 (Err(error), _) => pause(format!("cannot accept: {error}")).await,
             }
@@ -90,7 +149,10 @@ impl Provisioner {
     }
 
     async fn link(self: Arc<Self>, stream: TcpStream, _place: OwnedSemaphorePermit) {
-        let _ = stream.set_nodelay(true);
+        let socket = socket2::SockRef::from(&stream);
+        let probes = socket2::TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 5);
+        let _ = socket.set_tcp_nodelay(true).and(socket.set_tcp_keepalive(&probes));
+        let _ = socket.set_tcp_user_timeout(Some(SILENCE));
         match channel::accept(stream, &self.credential, &self.clock).await {
             Ok((stream, peer)) => session::serve(&self, stream, peer).await,
             Err(HandshakeError::Refused(refusal)) => log(format!("refused a peer: {refusal}")),
@@ -98,12 +160,18 @@ impl Provisioner {
         }
     }
 
+    /// Catches up with the other replicas, their keys included, so that a push builds on one state.
+    async fn settle(self: &Arc<Self>) -> Result<(), String> {
+        self.change(|_| Ok((Change::default(), ()))).await?;
+        self.unlock_briefly().await;
+        Ok(())
+    }
+
     async fn with_registry<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Registry) -> Result<T, RegistryError> + Send + 'static,
     ) -> Result<T, String> {
-        self.on_disk(|this| work(&mut this.registry.lock().unwrap_or_else(PoisonError::into_inner)))
-            .await
+        self.on_disk(|this| work(&mut this.registry.lock())).await
     }
 
     /// Runs `work` where it may wait for the disk. It finishes even if the caller hangs up.

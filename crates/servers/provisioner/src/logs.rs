@@ -3,14 +3,18 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
-use journal::Block;
+use clock::Time;
+use journal::{Block, Writer};
 use notation::Format;
-use protocol::provisioner::LogPage;
+use parking_lot::Mutex;
+use protocol::feed::Lease;
+use protocol::provisioner::{Holder, LogKind, LogPage};
+use secret::{Digest, Key};
 use site::SiteId;
 use tokio::sync::watch;
 
+use crate::registry::Held;
 use crate::store::{Batch, Store, StoreError, Table};
 
 /// A store of its own, so that a flood of logs never delays a push.
@@ -18,6 +22,8 @@ use crate::store::{Batch, Store, StoreError, Table};
 pub(crate) struct Logs {
     store: Store,
     extents: Mutex<HashMap<SiteId, Extent>>,
+    /// One stream of releases for each site, with the key that it is under.
+    releases: Mutex<HashMap<SiteId, (Key, Writer)>>,
     pub(crate) appended: watch::Sender<()>,
 }
 
@@ -36,11 +42,16 @@ const PAGE_BYTES: usize = 4 << 20;
 impl Logs {
     pub(crate) fn open(folder: &Path) -> Result<Self, StoreError> {
         let store = Store::open(&folder.join("logs.redb"))?;
-        Ok(Self { store, extents: Mutex::default(), appended: watch::Sender::default() })
+        Ok(Self {
+            store,
+            extents: Mutex::default(),
+            releases: Mutex::default(),
+            appended: watch::Sender::default(),
+        })
     }
 
     pub(crate) fn append(&self, blocks: &[(SiteId, Block)]) -> Result<(), StoreError> {
-        let mut known = self.extents.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.extents.lock();
         let (mut changed, mut batch) = (HashMap::new(), Batch::default());
         for &(site, ref block) in blocks {
             let mut extent = match changed.get(&site).or(known.get(&site)) {
@@ -66,6 +77,32 @@ impl Logs {
         known.extend(changed);
         self.appended.send_replace(());
         Ok(())
+    }
+
+    /// Tells each site's owner that its keys are going to a keyserver.
+    pub(crate) fn note_releases(
+        &self,
+        released: &[(Holder, Lease<Held>)],
+        now: Time,
+    ) -> Result<(), StoreError> {
+        let (mut writers, mut blocks) = (self.releases.lock(), Vec::new());
+        for (Holder { edge, platform, identity, .. }, Lease { site, secrets, .. }) in released {
+            let key = secrets.release_log_key();
+            let kept =
+                writers.remove(&site.id()).filter(|(old, _)| *old == key).map(|(_, writer)| writer);
+            let Some(mut writer) = kept.or_else(|| Writer::new(&site.log_reader, &key).ok()) else {
+                continue;
+            };
+            let line = serde_json::json!({
+                "time": now.to_string(), "version": site.version, "edge": edge, "platform": platform, "identity": identity,
+            });
+            blocks.push((
+                name(site.id(), LogKind::Releases),
+                writer.seal(format!("{line}\n").into(), 0),
+            ));
+            writers.insert(site.id(), (key, writer));
+        }
+        self.append(&blocks)
     }
 
     pub(crate) fn read(&self, site: SiteId, from: u64) -> Result<LogPage, StoreError> {
@@ -104,14 +141,21 @@ impl Logs {
     }
 }
 
+/// Each kind has its own room, so that requests cannot crowd out releases.
+pub(crate) fn name(site: SiteId, kind: LogKind) -> SiteId {
+    match kind {
+        LogKind::Requests => site,
+        LogKind::Releases => SiteId(Digest::of_parts("phoenix releases", &[site.as_bytes()])),
+    }
+}
+
 fn key(site: SiteId, index: u64) -> Vec<u8> {
     [&site.as_bytes()[..], &index.to_be_bytes()].concat()
 }
 
 #[cfg(test)]
 mod tests {
-    use journal::Writer;
-    use secret::{Digest, Key, Recipient};
+    use secret::Recipient;
 
     use super::*;
 

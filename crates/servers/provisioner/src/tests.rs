@@ -3,13 +3,15 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use channel::{Call, Client, PlatformAttester};
+use channel::{Call, Client, Nonce, PlatformAttester};
 use clock::Time;
 use manifest::Role;
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Lease, Mirror};
+use protocol::fleet::{Audit, Challenge, Join, Survey};
 use protocol::provisioner::{
-    Await, ChangeDelegates, Fetch, Grant, List, PurgeCache, Push, Pushed, ReadLog, SiteState, dial,
+    Await, ChangeDelegates, Fetch, Grant, List, LogKind, PurgeCache, Push, Pushed, ReadLog,
+    SiteState, dial,
 };
 use secret::{Digest, Signer};
 use site::{File, OriginUrl, Site, SiteKey};
@@ -57,13 +59,14 @@ impl World {
                 conclave: vec![rule("good"), rule("changed")],
                 ..Policy::default()
             },
+            ..Settings::default()
         };
         let (attester, clock) = (self.attester(Role::Provisioner, "good"), self.clock.clone());
         let sealing_key = Some(self.root.derive(build, &[]));
         let opened = Provisioner::open(settings, self.folder.path(), attester, sealing_key, clock);
         let (opened, listener) = (opened.unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
         let address = listener.local_addr().unwrap();
-        self.running = Some((address, tokio::spawn(opened.clone().serve(listener)), opened));
+        self.running = Some((address, tokio::spawn(opened.clone().serve(vec![listener])), opened));
     }
 
     fn attester(&self, role: Role, build: &str) -> PlatformAttester {
@@ -77,13 +80,20 @@ impl World {
         Site::sample(&self.owners[owner], domain, policy)
     }
 
+    fn address(&self) -> SocketAddr {
+        self.running.as_ref().unwrap().0
+    }
+
     async fn connect(&self, credential: Credential) -> Client {
-        let address = self.running.as_ref().unwrap().0;
+        let address = self.address();
         Client::new(dial(&[address], &credential, None, &self.clock).await.unwrap().0, FRAME_LIMIT)
     }
 
     async fn keyserver(&self, build: &str) -> Client {
-        self.connect(Credential::attested(self.attester(Role::Keyserver, build), None)).await
+        let credential = Credential::attested(self.attester(Role::Keyserver, build), None);
+        let keyserver = self.connect(credential).await;
+        let _ = call(&keyserver, &Join { name: build.into(), ..Join::default() }).await;
+        keyserver
     }
 
     async fn as_owner<C: Call>(&self, owner: usize, request: &C) -> Result<C::Reply, String> {
@@ -93,8 +103,10 @@ impl World {
     fn push(&self, owner: usize, (site, key): &(Site, SiteKey)) -> Push {
         let record_key = self.root.derive("record", &[site.id().as_bytes()]);
         let site = site.sign(&self.owners[owner]);
-        let sites = vec![Pushed { site, keys: vec![key.clone()], record_key }];
-        Push { sites, remove: vec![], files: vec![], file_key: self.root.derive("files", &[]) }
+        let sites =
+            vec![Pushed { site, keys: vec![key.clone()], heir_of: None, epoch: 0, record_key }];
+        let file_key = self.root.derive("files", &[]);
+        Push { sites, remove: vec![], files: vec![], file_key, successor: None }
     }
 
     async fn leases(&self, build: &str) -> Vec<Lease<Grant>> {
@@ -120,7 +132,7 @@ async fn a_key_goes_only_to_the_build_that_its_policy_names() {
 
     let changed = world.keyserver("changed").await;
     assert!(next(&changed, &mut Mirror::default()).await.is_empty());
-    call(&changed, &Applied { revision, problems: vec![] }).await.unwrap();
+    call(&changed, &Applied { revision: u64::MAX, problems: vec![] }).await.unwrap();
     let told = world.as_owner(0, &Await { revision, conclaves: 1 }).await.unwrap().problems;
     assert!(told[0].cause.contains(&Digest::of(b"changed").to_string()), "{}", told[0].cause);
     let others = world.as_owner(1, &Await { revision, conclaves: 1 }).await.unwrap().problems;
@@ -200,17 +212,54 @@ async fn a_removed_site_cannot_be_replayed() {
 }
 
 #[tokio::test]
-async fn a_lease_is_renewed_but_never_past_the_sites_expiry() {
+async fn only_an_audit_with_fresh_evidence_renews_a_lease_and_never_past_the_sites_expiry() {
     let (clock, advance) = Clock::manual(NOW);
     let (world, lease) = (World::start(clock).await, Site::DEFAULT_LEASE.0);
     let mut site = world.site(0, "a.test");
     site.0.expires = Some(NOW + lease * 7 / 4);
     world.as_owner(0, &world.push(0, &site)).await.unwrap();
-    let (keyserver, mut mirror) = (world.keyserver("good").await, Mirror::default());
-    for end in [lease, lease * 3 / 2, lease * 7 / 4] {
-        assert_eq!(next(&keyserver, &mut mirror).await[0].end, NOW + end);
+    let own = Credential::attested(world.attester(Role::Keyserver, "good"), None);
+    let (stream, _) = dial(&[world.address()], &own, None, &world.clock).await.unwrap();
+    let (session, keyserver) = (stream.session().clone(), Client::new(stream, FRAME_LIMIT));
+    call(&keyserver, &Join { name: "edge".into(), ..Join::default() }).await.unwrap();
+    let mut mirror = Mirror::default();
+    assert_eq!(next(&keyserver, &mut mirror).await[0].end, NOW + lease);
+    for end in [lease * 3 / 2, lease * 7 / 4] {
         advance(lease / 2);
+        let old = session.prove(&own, &call(&keyserver, &Challenge).await.unwrap()).await.unwrap();
+        call(&keyserver, &Challenge).await.unwrap();
+        assert!(call(&keyserver, &Audit { proof: old, nonce: Nonce::generate() }).await.is_err());
+        let push = world.push(0, &world.site(0, &format!("x{}.test", end.as_secs())));
+        world.as_owner(0, &push).await.unwrap();
+        assert!(next(&keyserver, &mut mirror).await.iter().all(|it| it.site.id() != site.0.id()));
+
+        let proof =
+            session.prove(&own, &call(&keyserver, &Challenge).await.unwrap()).await.unwrap();
+        call(&keyserver, &Audit { proof, nonce: Nonce::generate() }).await.unwrap();
+        let renewed = next(&keyserver, &mut mirror).await;
+        assert_eq!(renewed.iter().find(|it| it.site.id() == site.0.id()).unwrap().end, NOW + end);
     }
+}
+
+#[tokio::test]
+async fn a_replica_gets_the_keys_only_of_sites_whose_policy_accepts_it() {
+    let world = World::start(Clock::host()).await;
+    let site = world.site(0, "a.test");
+    world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    for (build, shared) in [("good", 1), ("changed", 0)] {
+        let replica = world
+            .connect(Credential::attested(world.attester(Role::Provisioner, build), None))
+            .await;
+        assert_eq!(
+            call(&replica, &replicas::Share(vec![site.0.id()])).await.unwrap().len(),
+            shared
+        );
+    }
+    assert!(world.as_owner(0, &Survey).await.unwrap_err().contains("operator_key"));
+}
+
+fn fetch(site: SiteId) -> Fetch {
+    Fetch { site, previous: false, record_key: None }
 }
 
 fn purge(site: &(Site, SiteKey)) -> PurgeCache {
@@ -231,8 +280,11 @@ async fn a_delegate_purges_one_site_until_it_is_revoked_and_does_nothing_else() 
     let delegate = world.connect(Credential::Owner(key.clone())).await;
     call(&delegate, &purge(&a)).await.unwrap();
     assert!(call(&delegate, &purge(&b)).await.unwrap_err().contains("another owner"));
-    assert_eq!(call(&delegate, &add).await.unwrap_err(), "this key can only purge");
-    assert_eq!(call(&delegate, &Fetch(a.0.id())).await.unwrap_err(), "this key can only purge");
+    assert_eq!(call(&delegate, &add).await.unwrap_err(), "this key is not an admitted owner's");
+    assert_eq!(
+        call(&delegate, &fetch(a.0.id())).await.unwrap_err(),
+        "this key is not an admitted owner's"
+    );
 
     world.as_owner(0, &ChangeDelegates { add: None, revoke: add.add, ..add }).await.unwrap();
     assert!(call(&delegate, &purge(&a)).await.unwrap_err().contains("another owner"));
@@ -246,8 +298,8 @@ async fn an_owner_cannot_purge_fetch_or_read_the_log_of_anothers_site() {
     world.as_owner(0, &world.push(0, &site)).await.unwrap();
     for owner in [0, 1] {
         assert_eq!(world.as_owner(owner, &purge(&site)).await.is_ok(), owner == 0);
-        assert_eq!(world.as_owner(owner, &Fetch(id)).await.is_ok(), owner == 0);
-        let read = ReadLog { site: id, from: 0, wait: false };
+        assert_eq!(world.as_owner(owner, &fetch(id)).await.is_ok(), owner == 0);
+        let read = ReadLog { site: id, kind: LogKind::Requests, from: 0, wait: false };
         assert_eq!(world.as_owner(owner, &read).await.is_ok(), owner == 0);
     }
 }
@@ -268,7 +320,7 @@ async fn purges_outlive_a_lost_seal_and_a_lost_log_changes_the_caches_key() {
 
     world.stop().await;
     let mut batch = store::Batch::default();
-    batch.delete(store::Table::Purges, site.0.id().as_bytes());
+    batch.delete(store::Table::Annexes, site.0.id().as_bytes());
     store::Store::open(&world.folder.path().join("store.redb")).unwrap().commit(batch).unwrap();
     world.restart("second").await;
     assert_ne!(world.leases("good").await[0].secrets.edge.key, before.secrets.edge.key);

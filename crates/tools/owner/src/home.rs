@@ -1,6 +1,6 @@
 //! `owner/` in a state folder: what an owner keeps on their own machine, unsealed.
 
-use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,6 @@ use notation::{Format, FormatError, Size};
 use secret::{Key, Secret};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use site::SiteId;
 use tee::Policy;
 
 #[derive(Clone, Debug)]
@@ -31,12 +30,6 @@ pub struct Contact {
     pub policy: Policy,
 }
 
-/// The highest version that the owner has signed of each site.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Ledger {
-    pub(crate) versions: BTreeMap<SiteId, u64>,
-}
-
 #[derive(Serialize, Deserialize)]
 struct KeyFile {
     #[serde(with = "secret::exposed")]
@@ -49,7 +42,7 @@ pub(crate) type Entry = (&'static str, Format);
 const OWNER_KEY: Entry = ("owner.key", Format::new("owner's key", 1));
 const SIM_ROOT: Entry = ("sim.key", Format::new("sim root", 1));
 const CONTACT: Entry = ("provisioner", Format::new("provisioner's address", 1));
-pub(crate) const LEDGER: Entry = ("versions", Format::new("list of versions", 1));
+const HEIR: Entry = ("owner.next", OWNER_KEY.1);
 const MAX_FILE: Size = Size::mib(64);
 
 impl Home {
@@ -84,22 +77,57 @@ impl Home {
         Ok(made.key)
     }
 
+    /// The secret that is to replace the owner's. Made on first use.
+    pub(crate) fn heir_secret(&self) -> Result<Key, HomeError> {
+        self.key(HEIR)
+    }
+
+    pub(crate) fn has_heir(&self) -> Result<bool, HomeError> {
+        Ok(self.bytes(HEIR.0)?.is_some())
+    }
+
+    pub(crate) fn crown_heir(&self) -> Result<(), HomeError> {
+        let path = self.0.join(HEIR.0);
+        let renamed = fs::rename(&path, self.0.join(OWNER_KEY.0));
+        renamed
+            .and_then(|()| File::open(&self.0)?.sync_all())
+            .map_err(|cause| HomeError::Io { path, cause })
+    }
+
+    /// Waits for the owner's other commands, and keeps them waiting while the file is open.
+    pub(crate) fn lock(&self) -> Result<File, HomeError> {
+        let locked = File::open(&self.0).and_then(|folder| folder.lock().map(|()| folder));
+        locked.map_err(|cause| HomeError::Io { path: self.0.clone(), cause })
+    }
+
     /// A file that is there but unreadable is an error, and never a reason to make a new one.
-    pub(crate) fn read<T: DeserializeOwned>(&self, entry: Entry) -> Result<Option<T>, HomeError> {
-        let path = self.0.join(entry.0);
-        match file::read(&path, MAX_FILE).map(Secret::new) {
-            Ok(bytes) => match entry.1.decode(bytes.expose()) {
-                Ok(value) => Ok(Some(value)),
-                Err(cause) => Err(HomeError::Format { path, cause }),
-            },
+    pub(crate) fn read<T: DeserializeOwned>(
+        &self,
+        (name, format): Entry,
+    ) -> Result<Option<T>, HomeError> {
+        let decoded = self.bytes(name)?.map(|bytes| format.decode(bytes.expose())).transpose();
+        decoded.map_err(|cause| HomeError::Format { path: self.0.join(name), cause })
+    }
+
+    pub(crate) fn write<T: Serialize>(
+        &self,
+        (name, format): Entry,
+        value: &T,
+    ) -> Result<(), HomeError> {
+        self.set_bytes(name, &Secret::new(format.encode(value)))
+    }
+
+    pub(crate) fn bytes(&self, name: &str) -> Result<Option<Secret>, HomeError> {
+        let path = self.0.join(name);
+        match file::read(&path, MAX_FILE) {
+            Ok(bytes) => Ok(Some(Secret::new(bytes))),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(cause) => Err(HomeError::Io { path, cause }),
         }
     }
 
-    pub(crate) fn write<T: Serialize>(&self, entry: Entry, value: &T) -> Result<(), HomeError> {
-        let path = self.0.join(entry.0);
-        let bytes = Secret::new(entry.1.encode(value));
+    pub(crate) fn set_bytes(&self, name: &str, bytes: &Secret) -> Result<(), HomeError> {
+        let path = self.0.join(name);
         file::create_private_folder(&self.0)
             .and_then(|()| file::replace(&path, bytes.expose(), Readers::User))
             .map_err(|cause| HomeError::Io { path, cause })

@@ -15,11 +15,15 @@ pub struct OwnerKeys {
 impl OwnerKeys {
     /// Makes the secret on first use.
     pub fn open(home: &Home) -> Result<Self, HomeError> {
-        let secret = home.owner_secret()?;
-        Ok(Self {
-            signer: Signer::from_seed(&secret.derive("phoenix owner identity", &[])),
-            secret,
-        })
+        home.owner_secret().map(Self::new)
+    }
+
+    pub(crate) fn heir(home: &Home) -> Result<Self, HomeError> {
+        home.heir_secret().map(Self::new)
+    }
+
+    fn new(secret: Key) -> Self {
+        Self { signer: Signer::from_seed(&secret.derive("phoenix owner identity", &[])), secret }
     }
 
     pub fn public_key(&self) -> PublicKey {
@@ -34,9 +38,9 @@ impl OwnerKeys {
         &self.signer
     }
 
-    /// For a provisioner that the site's policy has admitted. The zero is the key's epoch.
-    pub(crate) fn record_key(&self, site: SiteId, _to: &Admitted) -> Key {
-        self.secret.derive("phoenix record key", &[site.as_bytes(), &0u64.to_be_bytes()])
+    /// For a provisioner that the site's policy has admitted.
+    pub(crate) fn record_key(&self, site: SiteId, epoch: u64, _to: &Admitted) -> Key {
+        self.secret.derive("phoenix record key", &[site.as_bytes(), &epoch.to_be_bytes()])
     }
 
     /// Only its public half leaves this machine.

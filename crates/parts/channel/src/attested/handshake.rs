@@ -80,7 +80,7 @@ pub async fn dial(
     timeout(DEADLINE, handshake).await.map_err(|_| HandshakeError::Deadline)?
 }
 
-/// A provisioner's side: takes a channel from an owner or a keyserver, and says which it is.
+/// A provisioner's side: takes a channel from an owner, a keyserver or a replica, and says which it is.
 pub async fn accept(
     stream: impl Stream,
     own: &Credential,
@@ -104,7 +104,7 @@ async fn prove_second(
     Message::Challenge(ours).send(stream).await?;
     let theirs = Message::receive(stream).await?.challenge()?;
     let proof = Message::receive(stream).await?.proof()?;
-    let peer = match stream.session().verify(&proof, &ours, Role::Provisioner, clock.spend()?)? {
+    let peer = match stream.session().verify(&proof, &ours, &[Role::Provisioner], clock.spend()?)? {
         Peer::Attested(peer) => peer,
         Peer::Owner(_) => return Err(wrong_role("owner", Role::Provisioner).into()),
     };
@@ -130,7 +130,12 @@ async fn prove_first(
     let messages = [Message::Challenge(ours), Message::Proof(proof.into())];
     write(stream, &messages.map(Message::encode).concat()).await?;
     let proof = Message::receive(stream).await?.proof()?;
-    let peer = stream.session().verify(&proof, &ours, Role::Keyserver, clock.spend()?)?;
+    let peer = stream.session().verify(
+        &proof,
+        &ours,
+        &[Role::Keyserver, Role::Provisioner],
+        clock.spend()?,
+    )?;
     Message::Accepted.send(stream).await?;
     Ok(peer)
 }

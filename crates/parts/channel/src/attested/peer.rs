@@ -10,7 +10,7 @@ use tee::{Claims, Policy, Refusal};
 #[derive(Clone, Debug)]
 pub enum Peer {
     Owner(OwnerPeer),
-    /// From [`accept`](crate::accept), always a keyserver.
+    /// From [`accept`](crate::accept), a keyserver or another provisioner.
     Attested(AttestedPeer),
 }
 

@@ -59,12 +59,12 @@ impl Session {
         Ok(Proof { evidence, key })
     }
 
-    /// Checks the answer to our own challenge. Evidence must name `role`.
+    /// Checks the answer to our own challenge. Evidence must name one of `roles`.
     pub fn verify(
         &self,
         proof: &Proof,
         nonce: &Nonce,
-        role: Role,
+        roles: &[Role],
         now: Time,
     ) -> Result<Peer, Refusal> {
         let key = proof.key.map(|(key, _)| key);
@@ -80,11 +80,12 @@ impl Session {
         if !claims.report_data.has_binding(&binding) {
             return Err(Refusal::Unbound);
         }
-        if !claims.report_data.has_role(role.as_str()) {
-            let mut roles = Role::ALL.into_iter().map(Role::as_str);
-            let found = roles.find(|role| claims.report_data.has_role(role));
-            return Err(wrong_role(found.unwrap_or("unknown"), role));
-        }
+        let named = |role: &Role| claims.report_data.has_role(role.as_str());
+        let Some(role) = roles.iter().copied().find(named) else {
+            let found = Role::ALL.into_iter().find(named).map_or("unknown", Role::as_str);
+            let wanted: Vec<_> = roles.iter().map(|role| role.as_str()).collect();
+            return Err(wrong_role(found, wanted.join(" or ")));
+        };
         let key = key.map(|_| check_key(IDENTITY_KEY, "identity")).transpose()?;
         Ok(Peer::Attested(AttestedPeer { role, claims: claims.into(), key }))
     }

@@ -211,7 +211,7 @@ async fn a_proof_holds_only_for_its_connection_side_and_keys() {
     };
     let ((near, far), (elsewhere, _open)) = (connect().await, connect().await);
     let verify =
-        |at: &Session, proof: &Proof| at.verify(proof, &nonce, Role::Provisioner, NOW).err();
+        |at: &Session, proof: &Proof| at.verify(proof, &nonce, &[Role::Provisioner], NOW).err();
 
     let proof = far.session().prove(&provisioner, &nonce).await.unwrap();
     assert_eq!(verify(near.session(), &proof), None);
@@ -247,8 +247,8 @@ async fn an_audit_on_the_open_channel_needs_a_new_proof() {
     }));
     let (client, nonce) = (Client::new(near, Size::kib(64)), Nonce::generate());
     let proof = client.call(&Audit(nonce), Duration::from_secs(30)).await.unwrap();
-    verifier.verify(&proof, &nonce, Role::Provisioner, NOW).unwrap();
-    let stale = verifier.verify(&proof, &Nonce::generate(), Role::Provisioner, NOW);
+    verifier.verify(&proof, &nonce, &[Role::Provisioner], NOW).unwrap();
+    let stale = verifier.verify(&proof, &Nonce::generate(), &[Role::Provisioner], NOW);
     assert_eq!(stale.unwrap_err(), Refusal::Unbound);
 }
 

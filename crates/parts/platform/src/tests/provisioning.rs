@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use channel::{Credential, PlatformAttester};
+use channel::PlatformAttester;
 use fixtures::{PATIENCE, Swtpm};
 use keyserver::Keyserver;
 use manifest::Role;
@@ -28,7 +28,7 @@ fn provision(guest: Guest, table: &str) {
     let (home, clock) = (Home::in_state(machine.folder.path()), &machine.clock);
     let owners = vec![OwnerKeys::open(&home).unwrap().public_key()];
     let provisioner = Provisioner::open(
-        provisioner::Settings { owners, conclaves },
+        provisioner::Settings { owners, conclaves, ..Default::default() },
         machine.folder.path(),
         PlatformAttester::new(for_provisioner.clone(), Role::Provisioner),
         for_provisioner.sealing_key("provisioner").unwrap(),
@@ -42,8 +42,8 @@ fn provision(guest: Guest, table: &str) {
     let steps = async {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut contact = Contact { addresses: vec![listener.local_addr().unwrap()], policy };
-        tokio::spawn(provisioner.unwrap().serve(listener));
-        Session::open(&home, &contact, clock).await.unwrap().replace_sites(&[draft]).await.unwrap();
+        tokio::spawn(provisioner.unwrap().serve(vec![listener]));
+        Session::open(&home, &contact, clock).await.unwrap().push(&[draft]).await.unwrap();
         assert_eq!(leased_sites(good, &contact, clock).await, 1);
         assert_eq!(leased_sites(changed, &contact, clock).await, 0);
         contact.policy.provisioner = contact.policy.conclave.clone();
@@ -56,9 +56,10 @@ fn provision(guest: Guest, table: &str) {
 /// As an edge beside this keyserver sees them.
 async fn leased_sites(platform: Arc<dyn Platform>, contact: &Contact, clock: &Clock) -> usize {
     let keyserver = Keyserver::new(clock.clone());
-    let settings =
-        watch::Sender::new(keyserver::Settings { provisioners: contact.addresses.clone() });
-    let credential = Credential::attested(PlatformAttester::new(platform, Role::Keyserver), None);
+    let sources = vec![keyserver::Source { addresses: contact.addresses.clone(), token: None }];
+    let join = protocol::fleet::Join { name: "edge".into(), ..Default::default() };
+    let settings = watch::Sender::new(keyserver::Settings { sources, join });
+    let attester = Arc::new(PlatformAttester::new(platform, Role::Keyserver));
     let serving = keyserver.clone();
     let edge = protocol::keyserver::Keyserver::new(move || {
         let ((near, far), serving) = (tokio::io::duplex(1 << 16), serving.clone());
@@ -68,7 +69,7 @@ async fn leased_sites(platform: Arc<dyn Platform>, contact: &Contact, clock: &Cl
     let mut sites = edge.sites();
     tokio::select! {
         changes = sites.next() => changes.leased.len(),
-        never = keyserver.follow(settings.subscribe(), credential) => never,
+        never = keyserver.follow(settings.subscribe(), attester) => never,
     }
 }
 

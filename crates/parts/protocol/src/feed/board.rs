@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use clock::Time;
 use secret::Digest;
 use serde::{Deserialize, Serialize};
 use site::SiteId;
@@ -52,19 +53,44 @@ pub struct Reader<H> {
     board: Arc<Board<H>>,
     id: u64,
     sent: Mutex<Sent<H>>,
+    /// If set, leases run from this time, and may end before the board's.
+    audited: watch::Sender<Option<Time>>,
+}
+
+/// Why a client does not get a site.
+#[derive(Debug)]
+pub enum Withheld {
+    /// It is not meant to have it.
+    Elsewhere,
+    /// The site's owner is told.
+    Because(String),
 }
 
 #[derive(Debug)]
 struct Sent<H> {
     sequence: u64,
     revision: u64,
+    audited: Option<Time>,
     leases: HashMap<SiteId, Lease<H>>,
     files: HashSet<Digest>,
+    /// Neither offered nor removed, so the client may still have them.
+    kept: HashSet<SiteId>,
 }
 
 /// A reply ends with the site that takes it past this, which keeps it within a link's frame limit.
 const PAGE_BYTES: usize = 8 << 20;
 const MAX_PROBLEMS: usize = 10_000;
+
+impl Outcome {
+    /// Adds that of another board.
+    pub fn add(&mut self, other: Self) {
+        self.live = self.live.saturating_add(other.live);
+        self.behind = self.behind.saturating_add(other.behind);
+        self.problems.extend(other.problems);
+        self.problems.sort_by(|a, b| (a.site, &a.cause).cmp(&(b.site, &b.cause)));
+        self.problems.dedup();
+    }
+}
 
 impl<H> Board<H> {
     pub fn new() -> Arc<Self> {
@@ -90,9 +116,21 @@ impl<H> Board<H> {
         at(&self.posted.borrow().leases)
     }
 
-    /// Waits for the first post.
-    pub async fn opened(&self) {
-        let _ = self.posted.subscribe().wait_for(|posted| posted.revision > 0).await;
+    pub fn revision(&self) -> u64 {
+        self.posted.borrow().revision
+    }
+
+    /// With zero, it waits for the first post.
+    pub async fn changed_since(&self, revision: u64) {
+        let _ = self.posted.subscribe().wait_for(|posted| posted.revision != revision).await;
+    }
+
+    /// Why readers do not serve a site.
+    pub fn problems(&self, site: SiteId) -> Vec<String> {
+        let readers = self.readers.borrow();
+        let all =
+            readers.values().flat_map(|reader| reader.withheld.iter().chain(&reader.reported));
+        all.filter(|problem| problem.site == site).map(|problem| problem.cause.clone()).collect()
     }
 
     pub fn get(&self, site: &SiteId) -> Option<Lease<H>> {
@@ -108,22 +146,28 @@ impl<H> Board<H> {
         let _ = timeout(patience, readers.wait_for(done)).await;
         let mut outcome = Outcome::default();
         for reader in readers.borrow().values() {
-            if reader.revision < revision {
-                outcome.behind += 1;
-                continue;
-            }
-            outcome.live += 1;
-            outcome.problems.extend(reader.withheld.iter().chain(&reader.reported).cloned());
+            outcome.add(if reader.revision < revision {
+                Outcome { behind: 1, ..Outcome::default() }
+            } else {
+                Outcome {
+                    live: 1,
+                    behind: 0,
+                    problems: [&reader.withheld[..], &reader.reported].concat(),
+                }
+            });
         }
-        outcome.problems.sort_by(|a, b| (a.site, &a.cause).cmp(&(b.site, &b.cause)));
-        outcome.problems.dedup();
         outcome
     }
 
     /// It counts as a reader from its first [`Reader::next`].
     pub fn reader(self: &Arc<Self>) -> Reader<H> {
         let id = self.next_reader.fetch_add(1, Ordering::Relaxed);
-        Reader { board: self.clone(), id, sent: Mutex::new(Sent::nothing(0)) }
+        Reader {
+            board: self.clone(),
+            id,
+            sent: Mutex::new(Sent::nothing(0)),
+            audited: watch::Sender::new(None),
+        }
     }
 }
 
@@ -133,7 +177,18 @@ impl<H> Reader<H> {
     pub async fn next<S>(
         &self,
         watch: Watch<S>,
-        release: impl Fn(&Lease<H>) -> Result<Arc<S>, String>,
+        release: impl Fn(&Lease<H>) -> Result<Arc<S>, Withheld>,
+    ) -> Changes<S> {
+        self.next_keeping(watch, release, HashSet::new).await
+    }
+
+    /// The client is left the sites that `keep` names, until their leases end. A server that is
+    /// waiting for a site's keys can neither offer it nor say that it is gone.
+    pub async fn next_keeping<S>(
+        &self,
+        watch: Watch<S>,
+        release: impl Fn(&Lease<H>) -> Result<Arc<S>, Withheld>,
+        keep: impl FnOnce() -> HashSet<SiteId>,
     ) -> Changes<S> {
         let mut sent = self.sent.lock().await;
         self.progress(|_| {});
@@ -141,9 +196,6 @@ impl<H> Reader<H> {
         if starting {
             *sent = Sent::nothing(watch.after);
         }
-        let mut posted = self.board.posted.subscribe();
-        let news = posted.wait_for(|posted| posted.revision > sent.revision);
-        let news = timeout(Watch::<S>::PATIENCE, news).await;
         let mut changes = Changes {
             sequence: sent.sequence,
             revision: None,
@@ -153,25 +205,34 @@ impl<H> Reader<H> {
             sites: Vec::new(),
             renewed: Vec::new(),
             removed: Vec::new(),
+            draining: false,
         };
-        let Ok(Ok(posted)) = news else {
+        if timeout(Watch::<S>::PATIENCE, self.news(sent.revision, sent.audited)).await.is_err() {
             if starting {
                 sent.sequence = 0;
             }
             return changes;
-        };
+        }
+        let (posted, audited) = (self.board.posted.borrow(), *self.audited.borrow());
         let (mut released, mut withheld) = (HashMap::new(), Vec::new());
         for (&site, lease) in &posted.leases {
+            let end =
+                audited.map_or(lease.end, |audited| lease.end.min(lease.site.lease_end(audited)));
             match release(lease) {
-                Ok(secrets) => drop(released.insert(site, (lease, secrets))),
-                Err(cause) => withheld.push(Problem { site, cause }),
+                Ok(secrets) => {
+                    drop(released.insert(site, (Lease { end, ..lease.clone() }, secrets)))
+                }
+                Err(Withheld::Because(cause)) => withheld.push(Problem { site, cause }),
+                Err(Withheld::Elsewhere) => {}
             }
         }
+        let mut kept = keep();
+        kept.retain(|site| !posted.leases.contains_key(site));
         if starting {
-            changes.present = Some(released.keys().copied().collect());
+            changes.present = Some(released.keys().chain(&kept).copied().collect());
         }
-        if sent.catch_up(released, &mut changes) {
-            sent.revision = posted.revision;
+        if sent.catch_up(released, kept, &mut changes) {
+            (sent.revision, sent.audited) = (posted.revision, audited);
             changes.revision = Some(posted.revision);
         }
         drop(posted);
@@ -179,6 +240,20 @@ impl<H> Reader<H> {
         changes.sequence = sent.sequence;
         self.progress(|progress| progress.withheld = withheld);
         changes
+    }
+
+    /// The client has given fresh evidence, and its leases run from then.
+    pub fn audited(&self, at: Time) {
+        self.audited.send_replace(Some(at));
+    }
+
+    async fn news(&self, revision: u64, audited: Option<Time>) {
+        let mut audits = self.audited.subscribe();
+        self.board.changed_since(0).await;
+        tokio::select! {
+            () = self.board.changed_since(revision) => {}
+            _ = audits.wait_for(|last| *last != audited) => {}
+        }
     }
 
     pub fn applied(&self, mut applied: Applied) {
@@ -203,17 +278,37 @@ impl<H> Drop for Reader<H> {
 
 impl<H> Sent<H> {
     fn nothing(sequence: u64) -> Self {
-        Self { sequence, revision: 0, leases: HashMap::new(), files: HashSet::new() }
+        Self {
+            sequence,
+            revision: 0,
+            audited: None,
+            leases: HashMap::new(),
+            files: HashSet::new(),
+            kept: HashSet::new(),
+        }
+    }
+
+    /// One site's short lease makes audits frequent, and need not renew all the others each time.
+    fn is_news(&self, held: &Lease<H>, lease: &Lease<H>) -> bool {
+        let worth = self.audited.is_none() || lease.site.is_renewal(held.end, lease.end, 6);
+        held.end > lease.end
+            || (held.end < lease.end && worth)
+            || held.purges.latest() != lease.purges.latest()
     }
 
     /// Writes down what the client lacks, and returns whether all of it fitted.
     fn catch_up<S>(
         &mut self,
-        released: HashMap<SiteId, (&Lease<H>, Arc<S>)>,
+        released: HashMap<SiteId, (Lease<H>, Arc<S>)>,
+        kept: HashSet<SiteId>,
         changes: &mut Changes<S>,
     ) -> bool {
         let gone = self.leases.extract_if(|site, _| !released.contains_key(site));
-        changes.removed.extend(gone.map(|(site, _)| site));
+        let gone = gone.map(|(site, _)| site).chain(self.kept.drain());
+        changes
+            .removed
+            .extend(gone.filter(|site| !released.contains_key(site) && !kept.contains(site)));
+        self.kept = kept;
         let (mut bytes, mut whole) = (0, true);
         for (site, (lease, secrets)) in released {
             let held = self.leases.get(&site).filter(|held| {
@@ -221,7 +316,7 @@ impl<H> Sent<H> {
             });
             let terms = |purges| Terms { site, end: lease.end, purges };
             match held {
-                Some(held) if held.end == lease.end && Arc::ptr_eq(&held.purges, &lease.purges) => {
+                Some(held) if !self.is_news(held, &lease) => {
                     continue;
                 }
                 _ if bytes > PAGE_BYTES => {
@@ -245,7 +340,7 @@ impl<H> Sent<H> {
                     changes.sites.push((terms, lease.site.signed().clone(), secrets));
                 }
             }
-            self.leases.insert(site, lease.clone());
+            self.leases.insert(site, lease);
         }
         if !changes.sites.is_empty() || !changes.removed.is_empty() {
             let named: HashSet<&Digest> =

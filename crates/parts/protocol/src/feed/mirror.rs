@@ -28,6 +28,20 @@ pub struct Update<S> {
     pub removed: Vec<SiteId>,
     /// Set once the mirror has all of a revision.
     pub revision: Option<u64>,
+    pub draining: bool,
+}
+
+impl<S> Update<S> {
+    /// Adds the update that came next.
+    pub fn merge(&mut self, next: Self) {
+        let leased: HashSet<SiteId> = next.leased.iter().map(|lease| lease.site.id()).collect();
+        let replaced = |site: &SiteId| leased.contains(site) || next.removed.contains(site);
+        self.leased.retain(|lease| !replaced(&lease.site.id()));
+        self.removed.retain(|site| !replaced(site));
+        self.leased.extend(next.leased);
+        self.removed.extend(next.removed);
+        (self.revision, self.draining) = (next.revision, next.draining);
+    }
 }
 
 impl<S> Default for Mirror<S> {
@@ -94,13 +108,17 @@ impl<S> Mirror<S> {
             self.files.remove(digest);
         }
         let leased = offered.into_iter().filter_map(|lease| self.take(lease, &accept)).collect();
-        Update { leased, removed, revision: changes.revision }
+        Update { leased, removed, revision: changes.revision, draining: changes.draining }
     }
 
     /// Records that the offered version of a site cannot be served. An older one that is being
     /// served goes on until its lease ends.
     pub fn refuse(&mut self, site: SiteId, cause: String) {
         self.refused.insert(site, Problem { site, cause });
+    }
+
+    pub fn holds(&self, site: &SiteId) -> bool {
+        self.leases.contains_key(site)
     }
 
     pub fn problems(&self) -> Vec<Problem> {
@@ -113,9 +131,7 @@ impl<S> Mirror<S> {
         accept: impl Fn(&VerifiedSite, Time) -> Result<Time, String>,
     ) -> Option<Lease<S>> {
         let (site, version) = (lease.site.id(), lease.site.version);
-        let forgets = |held: &Lease<S>| {
-            held.purges.epoch == lease.purges.epoch && held.purges.latest() > lease.purges.latest()
-        };
+        let forgets = |held: &Lease<S>| lease.purges.forgets(&held.purges);
         let end = match self.highest.get(&site) {
             Some(&seen) if version < seen => Err(format!(
                 "version {version} is older than version {seen}, which was seen before"

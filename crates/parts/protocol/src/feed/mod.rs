@@ -12,7 +12,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use board::{Board, Outcome, Reader};
+pub use board::{Board, Outcome, Reader, Withheld};
 use channel::Call;
 use clock::Time;
 pub use mirror::{Mirror, Update};
@@ -53,6 +53,8 @@ pub struct Changes<S> {
     /// For sites that the client has, with only the purges that it lacks.
     renewed: Vec<Terms>,
     removed: Vec<SiteId>,
+    /// The operator wants this edge out of service.
+    pub draining: bool,
 }
 
 /// What changes far more often than a site does.
@@ -75,6 +77,13 @@ pub struct Applied {
 pub struct Problem {
     pub site: SiteId,
     pub cause: String,
+}
+
+impl<S> Changes<S> {
+    /// The sites whose secrets it carries.
+    pub fn released(&self) -> impl Iterator<Item = SiteId> {
+        self.sites.iter().map(|(terms, ..)| terms.site)
+    }
 }
 
 impl<S> Watch<S> {

@@ -22,6 +22,11 @@ impl Purges {
         self.list.last().map_or(self.floor, |purge| purge.number)
     }
 
+    /// Whether it is the same log as `seen`, with purges missing from its end.
+    pub fn forgets(&self, seen: &Self) -> bool {
+        self.epoch == seen.epoch && self.latest() < seen.latest()
+    }
+
     pub fn add(&mut self, target: Target, soft: bool) {
         let number = self.latest() + 1;
         if target == Target::All && !soft {

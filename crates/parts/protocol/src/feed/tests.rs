@@ -104,7 +104,8 @@ async fn a_revision_is_live_once_its_readers_say_so() {
     let (owner, board, mirror) = (Signer::generate(), Board::new(), Mirror::<u8>::default());
     let (reader, a) = (board.reader(), lease(&owner, "a.test", 1, &[]));
     let revision = post(&board, &a);
-    let changes = reader.next(mirror.watch(), |_| Err("not for you".into())).await;
+    let changes =
+        reader.next(mirror.watch(), |_| Err(Withheld::Because("not for you".into()))).await;
     assert!(changes.sites.is_empty());
     assert_eq!(board.outcome(revision, 1, Duration::ZERO).await.behind, 1);
     reader.applied(Applied { revision, problems: Vec::new() });
@@ -130,4 +131,21 @@ async fn a_purge_travels_alone_and_a_log_that_forgets_it_is_refused() {
     post(&board, &first);
     assert!(follow(&board.reader(), &mut mirror).await.leased.is_empty());
     assert!(mirror.problems()[0].cause.contains("the purge log is shorter"));
+}
+
+#[tokio::test]
+async fn a_site_that_the_server_cannot_open_is_left_to_its_lease_until_it_is_gone() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let a = lease(&owner, "a.test", 1, &[]);
+    post(&board, &a);
+    follow(&board.reader(), &mut mirror).await;
+    let other_replica = board.reader();
+    for (locked, held) in [(vec![a.site.id()], true), (vec![], false)] {
+        board.post(|leases| leases.clear());
+        let release = |lease: &Lease<u8>| Ok(lease.secrets.clone());
+        let changes =
+            other_replica.next_keeping(mirror.watch(), release, || locked.into_iter().collect());
+        assert!(mirror.apply(changes.await, |_, end| Ok(end)).leased.is_empty());
+        assert_eq!(mirror.holds(&a.site.id()), held);
+    }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use clock::Time;
-use notation::{ConfigError, Domain, List, Size, Spanned, file};
+use notation::{ConfigError, ConfigFile, Domain, List, Size, Spanned, file};
 use secret::{Certificate, KeyError, Secret, TlsKey};
 
 use super::{Draft, Reader};
@@ -18,7 +18,7 @@ const MAX_FILE: Size = Size::mib(2);
 
 impl Reader<'_> {
     pub(super) fn certificates(&self, paths: &Paths) -> Result<Vec<Certificate>, ConfigError> {
-        self.read_each(paths, Certificate::read_all)
+        read_each(self.file, paths, Certificate::read_all)
     }
 
     /// Files may hold keys and certificates in any order, so pairs are found by their public keys.
@@ -31,8 +31,8 @@ impl Reader<'_> {
     ) -> Result<(), ConfigError> {
         let certificates = self.certificates(cert)?;
         let keys = match key {
-            Some(key) => self.read_each(key, TlsKey::read_all)?,
-            None => self.read_each(cert, |file| match TlsKey::read_all(file) {
+            Some(key) => read_each(self.file, key, TlsKey::read_all)?,
+            None => read_each(self.file, cert, |file| match TlsKey::read_all(file) {
                 Err(KeyError::Missing) => Ok(Vec::new()),
                 other => other,
             })?,
@@ -99,25 +99,25 @@ impl Reader<'_> {
             list => format!("the certificate does not cover the domain {domain}; it is for {list}"),
         })
     }
+}
 
-    fn read_each<T, E: fmt::Display>(
-        &self,
-        paths: &Paths,
-        parse: impl Fn(&[u8]) -> Result<Vec<T>, E>,
-    ) -> Result<Vec<T>, ConfigError> {
-        if paths.get_ref().is_empty() {
-            return Err(self.file.error(paths.span(), "the list names no file"));
-        }
-        let mut all = Vec::new();
-        for path in paths.get_ref().iter().map(|path| self.file.resolve(path)) {
-            let refuse =
-                |cause| self.file.error(paths.span(), format!("{}: {cause}", path.display()));
-            let bytes = file::read(&path, MAX_FILE).map(Secret::new);
-            let bytes = bytes.map_err(|error| refuse(format!("cannot read it: {error}")))?;
-            all.extend(parse(bytes.expose()).map_err(|error| refuse(error.to_string()))?);
-        }
-        Ok(all)
+/// Parses each file that a key names. An error has the key's line and the file's name.
+pub fn read_each<T, E: fmt::Display>(
+    config: &ConfigFile,
+    paths: &Paths,
+    parse: impl Fn(&[u8]) -> Result<Vec<T>, E>,
+) -> Result<Vec<T>, ConfigError> {
+    if paths.get_ref().is_empty() {
+        return Err(config.error(paths.span(), "the list names no file"));
     }
+    let mut all = Vec::new();
+    for path in paths.get_ref().iter().map(|path| config.resolve(path)) {
+        let refuse = |cause| config.error(paths.span(), format!("{}: {cause}", path.display()));
+        let bytes = file::read(&path, MAX_FILE).map(Secret::new);
+        let bytes = bytes.map_err(|error| refuse(format!("cannot read it: {error}")))?;
+        all.extend(parse(bytes.expose()).map_err(|error| refuse(error.to_string()))?);
+    }
+    Ok(all)
 }
 
 /// The leaf, then each issuer that `pool` has, in order (RFC 8446, 4.4.2).

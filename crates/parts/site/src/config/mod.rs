@@ -8,20 +8,25 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
+pub use certificates::read_each;
 use clock::Time;
 use notation::{ConfigError, ConfigFile, Domain, List, Period, Size, Spanned};
 use serde::Deserialize;
+use tee::Policy;
 
 use crate::firewall::{WafError, WafLoader, WafTable};
 use crate::rules::Rule;
 use crate::signed::MAX_DOMAINS;
-use crate::{Content, File, Limits, Origin, Site, SiteKey, Timeouts};
+use crate::{Content, File, Limits, Origin, Site, SiteKey, Timeouts, VerifiedSite};
 
-/// A site as its owner described it: all but the version, the policy and the signature.
+/// A site as its owner described it: all but the version and the signature.
 #[derive(Clone, Debug)]
 pub struct Draft {
     pub name: String,
     pub lease: Period,
+    pub expires: Option<Time>,
+    /// If not the owner's usual one.
+    pub policy: Option<Policy>,
     /// With no chains, the owner's local CA is to issue one.
     pub content: Content,
     pub keys: Vec<SiteKey>,
@@ -47,6 +52,8 @@ pub struct SiteTable {
     cert: Option<Spanned<List<PathBuf>>>,
     key: Option<Spanned<List<PathBuf>>>,
     lease: Option<Spanned<Period>>,
+    expires: Option<Spanned<toml::Value>>,
+    policy: Option<PathBuf>,
     max_body: Option<Size>,
     timeouts: Option<Spanned<Timeouts>>,
     waf: Option<Spanned<WafTable>>,
@@ -82,6 +89,8 @@ impl Draft {
         Self {
             name: distinct.first().map(Domain::to_string).unwrap_or_default(),
             lease: Site::DEFAULT_LEASE,
+            expires: None,
+            policy: None,
             content: Content { domains: distinct, origins, ..Content::default() },
             keys: Vec::new(),
             client_key: None,
@@ -91,9 +100,28 @@ impl Draft {
         }
     }
 
+    pub fn needs_local_certificate(&self) -> bool {
+        self.content.chains.is_empty()
+    }
+
     pub fn add_file(&mut self, file: File) {
         if self.content.files.insert(file.digest()) {
             self.files.push(file);
+        }
+    }
+}
+
+/// With no private keys: the provisioner has them.
+impl From<&VerifiedSite> for Draft {
+    fn from(site: &VerifiedSite) -> Self {
+        Self {
+            name: site.name.clone(),
+            lease: site.lease,
+            expires: site.expires,
+            policy: Some(site.policy.clone()),
+            content: site.content.clone(),
+            files: site.files().values().cloned().collect(),
+            ..Self::new(Vec::new(), Vec::new())
         }
     }
 }
@@ -145,6 +173,10 @@ impl Reader<'_> {
                     .error(lease.span(), format!("a lease is at least {MIN_LEASE}")));
             }
             draft.lease = lease.into_inner();
+        }
+        draft.expires = table.expires.map(|expires| self.expiry(&expires)).transpose()?;
+        if let Some(path) = table.policy {
+            draft.policy = Some(ConfigFile::read(&self.file.resolve(path))?.parse()?);
         }
         draft.content.limits = self.limits(table.max_body, table.timeouts)?;
         draft.content.access_log = table.access_log;
@@ -213,6 +245,25 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// A date, or a duration from now.
+    fn expiry(&self, expires: &Spanned<toml::Value>) -> Result<Time, ConfigError> {
+        let text = match expires.get_ref() {
+            toml::Value::String(text) => text.clone(),
+            other => other.to_string(),
+        };
+        let time = text
+            .parse()
+            .or_else(|error| text.parse().map(|it: Period| self.now + it.0).or(Err(error)));
+        match time
+            .map_err(|error| self.file.error(expires.span(), format!("{error}, or as \"90d\"")))?
+        {
+            time if time <= self.now => {
+                Err(self.file.error(expires.span(), format!("{time} is past")))
+            }
+            time => Ok(time),
+        }
+    }
+
     fn limits(
         &self,
         max_body: Option<Size>,
@@ -277,6 +328,8 @@ pub(crate) mod tests {
                 "origin = { url = 'https://o.test', health = { path = '/', interval = '1ms' } }",
                 "p.toml:3: a health check's interval and timeout are at least 100ms",
             ),
+            ("expires = 2020-01-31", "p.toml:3: 2020-01-31T00:00:00Z is past"),
+            ("expires = 'soon'", "p.toml:3: \"soon\" is not a time"),
             ("origin = []", "p.toml:3: `origin` takes 1 to 64 origins"),
             ("key = 'k.pem'", "p.toml:3: `key` needs a `cert`"),
             ("timeouts = { idle = '0s' }", "p.toml:3: a timeout is longer than 0s"),

@@ -1,53 +1,64 @@
-//! The sites that this provisioner holds. Each change goes to the store first, then to the board.
+//! The store, opened: sites on the board, and the operator's decisions.
+//!
+//! Every change takes the same two steps. A function in [`push`], [`purge`] or [`orders`] reads the
+//! registry and returns a [`Change`]. Once that is committed, here or by another replica,
+//! [`Registry::apply`] stores it and reads back what it touched.
 
+mod held;
+mod orders;
 mod purge;
+mod push;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use channel::Admitted;
+use channel::AttestedPeer;
 use clock::Time;
+pub(crate) use held::Held;
 use notation::{Domain, FormatError};
 use protocol::feed::{Board, Lease};
-use protocol::keyserver::EdgeSecrets;
-use protocol::provisioner::{Grant, Listed, Listing, Push, Pushed, SiteState, log_key};
 pub(crate) use purge::may_purge;
 use secret::{Digest, Key, PublicKey, Signer};
-use site::{Files, SiteError, SiteId, SiteKey, VerifiedSite};
+use site::{File, Files, SignedSite, SiteError, SiteId, VerifiedSite};
+use tokio::sync::watch;
 
-use crate::record::{self, PurgeRecord, Record, Row};
-use crate::store::{Batch, Store, StoreError, Table};
+use crate::etcd::EtcdError;
+use crate::fleet::{ENTRY, Fleet};
+use crate::record::{self, ANNEX, Annex, MANAGED, ROW, Row, SiteKeys};
+use crate::store::{Batch, Position, Store, StoreError, Table};
 
 #[derive(Debug)]
 pub(crate) struct Registry {
     store: Store,
     sealing_key: Option<Key>,
-    rows: HashMap<SiteId, Summary>,
+    /// The owners whose machine this is. They need no admission, and have every domain.
+    residents: Vec<PublicKey>,
+    /// Without their ciphertext.
+    rows: HashMap<SiteId, Row>,
+    keys: HashMap<Digest, SiteKeys>,
+    /// Decrypted, by the name under which each is stored.
+    files: std::cell::RefCell<Files>,
     board: Arc<Board<Held>>,
+    pub(crate) fleet: watch::Sender<Arc<Fleet>>,
+    /// The sites whose keys this replica lacks.
+    pub(crate) locked: watch::Sender<HashSet<SiteId>>,
+    pub(crate) position: watch::Sender<Position>,
 }
 
-/// A [`Row`] without its ciphertext.
-#[derive(Debug)]
-struct Summary {
-    owner: PublicKey,
-    version: u64,
-    files: Vec<Digest>,
-    removed: bool,
-}
-
-/// The secrets of an open site.
-#[derive(Clone, Debug)]
-pub(crate) struct Held {
-    grant: Arc<Grant>,
-    record_key: Key,
-    delegates: Vec<PublicKey>,
+/// Writes for all replicas, and the keys that this one must keep to read them.
+#[derive(Default)]
+pub(crate) struct Change {
+    pub(crate) batch: Batch,
+    pub(crate) keys: Vec<SiteKeys>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Etcd(#[from] EtcdError),
     #[error(transparent)]
     Format(#[from] FormatError),
     #[error(transparent)]
@@ -62,8 +73,14 @@ pub enum RegistryError {
     Keys(String),
     #[error("the domain {0} belongs to another site")]
     DomainTaken(Domain),
+    #[error("the operator has not granted you {0}")]
+    NotGranted(Domain),
+    #[error("the operator allows you {0} sites")]
+    Quota(usize),
     #[error("{0} is not a purge key of this site")]
     NoDelegate(PublicKey),
+    #[error("there is no {0}")]
+    Unknown(String),
     #[error("{0}")]
     Limit(&'static str),
 }
@@ -71,40 +88,43 @@ pub enum RegistryError {
 const IDENTITY: &str = "identity key";
 
 impl Registry {
-    /// Opens each record whose seal still works. The others wait for their owners.
+    /// Opens each record whose seal still works. The others wait for a replica or their owner.
     pub(crate) fn open(
         folder: &Path,
         sealing_key: Option<Key>,
-        now: Time,
+        residents: Vec<PublicKey>,
     ) -> Result<Self, RegistryError> {
         let store = Store::open(&folder.join("store.redb"))?;
-        let mut stored = Vec::new();
-        store.scan(Table::Sites, &[], |id, row| {
-            stored.push((id.try_into(), Row::decode(row)));
+        let mut keys = HashMap::new();
+        store.scan(Table::Seals, &[], |_, sealed| {
+            let opened = sealing_key.as_ref().and_then(|key| SiteKeys::unseal(key, sealed));
+            keys.extend(opened.map(|keys| (keys.name(), keys)));
             true
         })?;
-        let mut registry = Self { store, sealing_key, rows: HashMap::new(), board: Board::new() };
-        let (mut leases, mut files, mut batch) = (HashMap::new(), Files::new(), Batch::default());
-        for (id, row) in stored {
-            let (id, row) = match (id, row) {
-                (_, Err(newer @ FormatError::Version { .. })) => return Err(newer.into()),
-                (Ok(id), Ok(row)) => (SiteId(Digest(id)), row),
-                // One damaged row must not stop the other sites. Its owner's push replaces it.
-                _ => continue,
-            };
-            if let Some((site, keys, record_key)) = registry.reopen(id, &row, &mut files) {
-                let purges = registry.load_purges(id, &record_key, &mut batch)?;
-                leases.insert(id, lease(site, keys, record_key, purges, now));
-            }
-            registry.rows.insert(id, Summary::of(&row));
-        }
-        registry.store.commit(batch)?;
-        registry.board.post(|posted| *posted = leases);
+        let sites = store.keys(Table::Sites)?.iter().filter_map(|key| site_id(key)).collect();
+        let mut registry = Self {
+            position: watch::Sender::new(store.position()??),
+            store,
+            sealing_key,
+            residents,
+            rows: HashMap::new(),
+            keys,
+            files: Default::default(),
+            board: Board::new(),
+            fleet: watch::Sender::default(),
+            locked: watch::Sender::default(),
+        };
+        registry.read_fleet()?;
+        registry.read_sites(sites)?;
         Ok(registry)
     }
 
     pub(crate) fn board(&self) -> &Arc<Board<Held>> {
         &self.board
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        *self.position.borrow()
     }
 
     /// The key that a policy can pin. It lasts as long as its seal.
@@ -121,184 +141,193 @@ impl Registry {
         Ok(Signer::from_seed(&seed))
     }
 
-    pub(crate) fn list(&self, owner: &PublicKey) -> Listing {
-        let listed = |(&id, row): (&SiteId, &Summary)| {
-            let state = match (row.removed, self.board.get(&id)) {
-                (true, _) => SiteState::Removed,
-                (false, Some(_)) => SiteState::Open,
-                (false, None) => SiteState::Locked,
-            };
-            Listed { id, version: row.version, state }
+    /// Stores a committed batch, and posts what it changes. Another replica's batch came through
+    /// the operator's hands, so it can neither write local tables nor lower a site's version.
+    pub(crate) fn apply(
+        &mut self,
+        mut batch: Batch,
+        position: Position,
+    ) -> Result<(), RegistryError> {
+        self.store.complete(&mut batch)?;
+        let lowers = |table, key: &[u8], value: Option<&[u8]>| {
+            let known =
+                site_id(key).and_then(|id| self.rows.get(&id)).filter(|_| table == Table::Sites);
+            let version =
+                || value.and_then(|row| ROW.decode::<Row>(row).ok()).map(|row| row.version);
+            known.is_some_and(|known| version() < Some(known.version))
         };
-        let sites = self.rows.iter().filter(|(_, row)| row.owner == *owner).map(listed).collect();
-        Listing { sites, files: self.open_files(owner).into_keys().collect() }
+        batch.retain(|table, key, value| table.is_shared() && !lowers(table, key, value));
+        let (mut sites, mut fleet) = (HashSet::new(), false);
+        for (table, key) in batch.keys() {
+            match (table, site_id(key)) {
+                (Table::Fleet, _) => fleet = true,
+                (Table::Files, Some(name)) => drop(self.files.get_mut().remove(&name.0)),
+                (_, site) => sites.extend(site),
+            }
+        }
+        batch.set_position(position);
+        self.store.commit(batch)?;
+        if fleet {
+            self.read_fleet()?;
+        }
+        let read = self.read_sites(sites);
+        self.position.send_replace(position);
+        read
     }
 
-    /// Returns the revision that holds the change.
-    pub(crate) fn push(
-        &mut self,
-        owner: &PublicKey,
-        push: Push,
-        now: Time,
-    ) -> Result<u64, RegistryError> {
-        let mut files = self.open_files(owner);
-        let mut stored: HashSet<Digest> = files.keys().copied().collect();
-        files.extend(push.files.into_iter().map(|file| (file.digest(), file)));
+    pub(crate) fn snapshot(&self) -> Result<Batch, RegistryError> {
+        Ok(self.store.snapshot()?)
+    }
+
+    /// Keeps keys, sealed where the platform can seal.
+    pub(crate) fn remember(&mut self, keys: Vec<SiteKeys>) -> Result<(), RegistryError> {
         let mut batch = Batch::default();
-        let (mut rows, mut leases) = (HashMap::new(), HashMap::new());
-        for &id in &push.remove {
-            let known = self.rows.get(&id).filter(|row| row.owner == *owner);
-            let version = known.ok_or(RegistryError::NotYours)?.version;
-            let files = Vec::new();
-            batch.delete(Table::Purges, id.as_bytes());
-            rows.insert(id, Row { owner: *owner, version, files, record: None, seal: None });
-        }
-        for Pushed { site, keys, record_key } in push.sites {
-            let site = site.verify(|digest| files.get(digest).cloned())?;
-            self.check(owner, &site, &keys)?;
-            let (id, file_key) = (site.id(), &push.file_key);
-            let mut names = Vec::new();
-            for (digest, file) in site.files() {
-                let name = record::file_name(file_key, digest);
-                if stored.insert(*digest) {
-                    batch.put(Table::Files, &name.0, record::encrypt_file(file_key, file));
-                }
-                names.push(name);
-            }
-            let record = Record { site: site.signed().clone(), keys, file_key: file_key.clone() };
-            let row = Row {
-                owner: *owner,
-                version: site.version,
-                files: names,
-                record: Some(record.encrypt(id, &record_key)),
-                seal: self.sealing_key.as_ref().map(|key| record::seal(id, &record_key, key)),
-            };
-            if rows.insert(id, row).is_some() {
-                return Err(RegistryError::Repeated(site.name.clone()));
-            }
-            let purges = self.load_purges(id, &record_key, &mut batch)?;
-            leases.insert(id, lease(site, record.keys, record_key, purges, now));
-        }
-        self.check_domains(&rows, &leases)?;
-        self.drop_unused_files(&rows, &mut batch);
-        for (id, row) in &rows {
-            batch.put(Table::Sites, id.as_bytes(), row.encode());
+        for (keys, sealing_key) in keys.iter().zip(self.sealing_key.iter().cycle()) {
+            batch.put(Table::Seals, &keys.name().0, keys.seal(sealing_key));
         }
         self.store.commit(batch)?;
-        self.rows.extend(rows.iter().map(|(&id, row)| (id, Summary::of(row))));
-        Ok(self.board.post(|posted| {
-            posted.retain(|id, _| !rows.contains_key(id));
-            posted.extend(leases);
-        }))
-    }
-
-    fn reopen(
-        &self,
-        id: SiteId,
-        row: &Row,
-        files: &mut Files,
-    ) -> Option<(VerifiedSite, Vec<SiteKey>, Key)> {
-        let (record, record_key) = row.unseal(id, self.sealing_key.as_ref()?)?;
-        let find = |digest: &Digest| {
-            let name = record::file_name(&record.file_key, digest);
-            if let Some(file) = files.get(&name) {
-                return Some(file.clone());
-            }
-            let stored = self.store.get(Table::Files, &name.0).ok()??;
-            let file = record::decrypt_file(&record.file_key, digest, &stored)?;
-            Some(files.entry(name).or_insert(file).clone())
-        };
-        let site = record.site.verify(find).ok()?;
-        // The host can edit the row's clear part, and the version there guards against replays.
-        let sound = (site.id(), site.owner, site.version) == (id, row.owner, row.version);
-        sound.then_some((site, record.keys, record_key))
-    }
-
-    fn open_files(&self, owner: &PublicKey) -> Files {
-        self.board.look(|leases| {
-            let owned = leases.values().filter(|lease| lease.site.owner == *owner);
-            owned.flat_map(|lease| lease.site.files().clone()).collect()
-        })
-    }
-
-    fn check(
-        &self,
-        owner: &PublicKey,
-        site: &VerifiedSite,
-        keys: &[SiteKey],
-    ) -> Result<(), RegistryError> {
-        if site.owner != *owner {
-            return Err(RegistryError::NotYours);
-        }
-        if let Some(row) = self.rows.get(&site.id()).filter(|row| row.version >= site.version) {
-            let (name, pushed) = (site.name.clone(), site.version);
-            return Err(RegistryError::Outdated { name, pushed, known: row.version });
-        }
-        let chains: Vec<_> = site.content.chains.iter().chain(&site.content.client_chain).collect();
-        let paired = chains.iter().zip(keys).all(|(chain, key)| key.0.belongs_to(chain.leaf()));
-        if !paired || chains.len() != keys.len() {
-            return Err(RegistryError::Keys(site.name.clone()));
-        }
+        self.keys.extend(keys.into_iter().map(|keys| (keys.name(), keys)));
         Ok(())
     }
 
-    fn check_domains(
-        &self,
-        changed: &HashMap<SiteId, Row>,
-        pushed: &HashMap<SiteId, Lease<Held>>,
+    /// Takes keys from a replica that the site's own policy accepts. Any other could have made up
+    /// both the record and its keys.
+    pub(crate) fn adopt(
+        &mut self,
+        offered: Vec<(SiteId, SiteKeys)>,
+        giver: &AttestedPeer,
+        now: Time,
     ) -> Result<(), RegistryError> {
-        self.board.look(|leases| {
-            let kept = leases.iter().filter(|(id, _)| !changed.contains_key(id));
-            let mut holders = HashMap::new();
-            for (id, lease) in kept.chain(pushed) {
-                for domain in &lease.site.content.domains {
-                    let other = holders.insert(domain, id).is_some_and(|holder| holder != id);
-                    if other && pushed.contains_key(id) {
-                        return Err(RegistryError::DomainTaken(domain.clone()));
-                    }
-                }
+        let (mut sites, mut taken) = (HashSet::new(), Vec::new());
+        for (id, keys) in
+            offered.into_iter().filter(|(_, keys)| !self.keys.contains_key(&keys.name()))
+        {
+            let row = self.row(id)?.filter(|row| row.keys == Some(keys.name()));
+            let lease = row.map(|row| self.lease(id, &row, &keys)).transpose()?.flatten();
+            if lease.is_some_and(|lease| giver.admit(&lease.site.policy, now).is_ok()) {
+                sites.insert(id);
+                taken.push(keys);
             }
-            Ok(())
+        }
+        if sites.is_empty() {
+            return Ok(());
+        }
+        self.remember(taken)?;
+        self.read_sites(sites)
+    }
+
+    fn read_fleet(&mut self) -> Result<(), RegistryError> {
+        let (mut fleet, mut read) = (Fleet::default(), Ok(()));
+        // Skipping a row that cannot be read could undo a revocation.
+        self.store.scan(Table::Fleet, &[], |_, entry| {
+            read = ENTRY.decode(entry).map(|entry| fleet.add(entry));
+            read.is_ok()
+        })?;
+        read?;
+        self.fleet.send_replace(Arc::new(fleet));
+        Ok(())
+    }
+
+    /// Posts even if no site changed, since readers must also look at the fleet again.
+    fn read_sites(&mut self, sites: HashSet<SiteId>) -> Result<(), RegistryError> {
+        let (mut leases, mut superseded) = (Vec::new(), Batch::default());
+        for &id in &sites {
+            let Some(row) = self.row(id)? else { continue };
+            if let Some(keys) = row.keys.and_then(|name| self.keys.get(&name)) {
+                leases.extend(self.lease(id, &row, keys)?.map(|lease| (id, lease)));
+            }
+            let name = row.keys;
+            let old = self.rows.insert(id, Row { record: Default::default(), ..row });
+            if let Some(old) = old.and_then(|old| old.keys).filter(|&old| Some(old) != name) {
+                self.keys.remove(&old);
+                superseded.delete(Table::Seals, &old.0);
+            }
+        }
+        let lacks = |row: &Row| row.keys.is_some_and(|name| !self.keys.contains_key(&name));
+        self.board.post(|posted| {
+            self.locked.send_replace(
+                self.rows.iter().filter(|(_, row)| lacks(row)).map(|(&id, _)| id).collect(),
+            );
+            posted.retain(|id, _| !sites.contains(id));
+            posted.extend(leases);
+        });
+        Ok(self.store.commit(superseded)?)
+    }
+
+    /// A damaged row must not stop the other sites. Its owner's push replaces it.
+    fn row(&self, id: SiteId) -> Result<Option<Row>, RegistryError> {
+        match self.store.get(Table::Sites, id.as_bytes())?.map(|row| ROW.decode(&row)) {
+            Some(Err(newer @ FormatError::Version { .. })) => Err(newer.into()),
+            row => Ok(row.and_then(Result::ok)),
+        }
+    }
+
+    /// Whatever has not changed keeps its `Arc`, so that it is not sent to keyservers again.
+    fn lease(
+        &self,
+        id: SiteId,
+        row: &Row,
+        keys: &SiteKeys,
+    ) -> Result<Option<Lease<Held>>, RegistryError> {
+        let Some(record) = row.open(id, &keys.record) else { return Ok(None) };
+        let old = self.board.get(&id);
+        let site = match &old {
+            Some(old) if *old.site.signed() == record.site => Some(old.site.clone()),
+            _ => self.verify(record.site.clone(), &record.file_key).ok().map(Arc::new),
+        };
+        // The host can edit the row's clear part, and the version there guards against replays.
+        let sound = |site: &Arc<VerifiedSite>| {
+            (site.id(), site.owner, site.version) == (id, row.owner, row.version)
+        };
+        let Some(site) = site.filter(sound) else { return Ok(None) };
+        let annex = self.annex(id, &keys.record, old.as_ref())?;
+        let managed = self.store.get(Table::Managed, id.as_bytes())?;
+        let managed =
+            managed.and_then(|stored| MANAGED.decrypt(&keys.managed, id.as_bytes(), &stored));
+        let held = Held::new(&site, record.keys, keys, annex, managed.unwrap_or_default());
+        let purges = held.annex.purges.clone();
+        let same =
+            old.filter(|old| Arc::ptr_eq(&old.site, &site) && old.secrets.grants_the_same(&held));
+        let secrets = same.map_or_else(|| Arc::new(held), |old| old.secrets);
+        Ok(Some(Lease {
+            end: site.expires.unwrap_or(Time::from_millis(u64::MAX)),
+            site,
+            secrets,
+            purges,
+        }))
+    }
+
+    /// The stored one, unless it is gone or has forgotten a purge that `old` knows.
+    fn annex(
+        &self,
+        id: SiteId,
+        record_key: &Key,
+        old: Option<&Lease<Held>>,
+    ) -> Result<Annex, StoreError> {
+        let stored = self.store.get(Table::Annexes, id.as_bytes())?;
+        let stored: Option<Annex> =
+            stored.and_then(|it| ANNEX.decrypt(record_key, id.as_bytes(), &it));
+        Ok(match (stored, old.map(held::annex)) {
+            (Some(stored), Some(old)) if stored.purges.forgets(&old.purges) => old,
+            (stored, old) => stored.or(old).unwrap_or_else(Annex::new),
         })
     }
 
-    fn drop_unused_files(&self, changed: &HashMap<SiteId, Row>, batch: &mut Batch) {
-        let (old, kept): (Vec<_>, Vec<_>) =
-            self.rows.iter().partition(|(id, _)| changed.contains_key(id));
-        let mut unused: HashSet<&Digest> = old.iter().flat_map(|(_, row)| &row.files).collect();
-        let kept = kept.iter().flat_map(|(_, row)| &row.files);
-        for name in kept.chain(changed.values().flat_map(|row| &row.files)) {
-            unused.remove(name);
+    fn verify(&self, site: SignedSite, file_key: &Key) -> Result<VerifiedSite, SiteError> {
+        site.verify(|digest| self.file(file_key, digest))
+    }
+
+    fn file(&self, file_key: &Key, digest: &Digest) -> Option<File> {
+        let name = record::file_name(file_key, digest);
+        if let Some(file) = self.files.borrow().get(&name) {
+            return Some(file.clone());
         }
-        for name in unused {
-            batch.delete(Table::Files, &name.0);
-        }
+        let file =
+            record::decrypt_file(file_key, digest, &self.store.get(Table::Files, &name.0).ok()??)?;
+        Some(self.files.borrow_mut().entry(name).or_insert(file).clone())
     }
 }
 
-fn lease(
-    site: VerifiedSite,
-    keys: Vec<SiteKey>,
-    record_key: Key,
-    PurgeRecord { purges, delegates }: PurgeRecord,
-    now: Time,
-) -> Lease<Held> {
-    let key = record_key.derive("phoenix edge", &[&purges.epoch.to_be_bytes()]);
-    let grant = Arc::new(Grant { keys, edge: EdgeSecrets { key, log_key: log_key(&record_key) } });
-    let secrets = Arc::new(Held { grant, record_key, delegates });
-    Lease { end: site.lease_end(now), site: Arc::new(site), secrets, purges }
-}
-
-impl Held {
-    /// The only way to a site's keys. It takes the value that the site's policy check returns.
-    pub(crate) fn release(&self, _to: &Admitted) -> Arc<Grant> {
-        self.grant.clone()
-    }
-}
-
-impl Summary {
-    fn of(row: &Row) -> Self {
-        let Row { owner, version, .. } = *row;
-        Self { owner, version, files: row.files.clone(), removed: row.record.is_none() }
-    }
+fn site_id(key: &[u8]) -> Option<SiteId> {
+    Some(SiteId(Digest(key.try_into().ok()?)))
 }

@@ -1,7 +1,8 @@
-//! `phoenix owner`: an owner's keys.
+//! `phoenix owner delegate`.
 
 use notation::Domain;
 use owner::PurgeKey;
+use protocol::provisioner::ChangeDelegates;
 use secret::PublicKey;
 use serde_json::json;
 
@@ -9,14 +10,8 @@ use crate::failure::Failure;
 use crate::output::{log, print, print_json};
 use crate::state::State;
 
-#[derive(Debug, clap::Subcommand)]
-pub(crate) enum Command {
-    /// Print a new key that can only purge one site, for a CMS or a deploy job
-    Delegate(Delegate),
-}
-
 #[derive(Debug, clap::Args)]
-pub(crate) struct Delegate {
+pub(crate) struct Arguments {
     /// The site
     #[arg(long, value_name = "DOMAIN")]
     purge: Domain,
@@ -31,18 +26,12 @@ pub(crate) struct Delegate {
     json: bool,
 }
 
-pub(crate) async fn run(command: Command, state: &State) -> Result<(), Failure> {
-    match command {
-        Command::Delegate(arguments) => delegate(arguments, state).await,
-    }
-}
-
-async fn delegate(arguments: Delegate, state: &State) -> Result<(), Failure> {
-    let Delegate { purge: domain, revoke, list, json } = arguments;
+pub(super) async fn run(arguments: Arguments, state: &State) -> Result<(), Failure> {
+    let Arguments { purge: domain, revoke, list, json } = arguments;
     let session = state.session().await?;
     let site = session.link().find(&domain).await?;
     if list || revoke.is_some() {
-        let ids = session.change_delegates(site, None, revoke).await?;
+        let ids = session.link().call(&ChangeDelegates { site, add: None, revoke }).await?;
         match revoke {
             _ if json => return print_json(&json!({ "ids": ids })),
             Some(id) => print(format!("revoked {id}")),
@@ -52,7 +41,7 @@ async fn delegate(arguments: Delegate, state: &State) -> Result<(), Failure> {
     }
     let key = PurgeKey::generate(state.contact()?);
     let id = key.signer().public_key();
-    session.change_delegates(site, Some(id), None).await?;
+    session.link().call(&ChangeDelegates { site, add: Some(id), revoke: None }).await?;
     if json {
         return print_json(&json!({ "id": id, "key": key.expose() }));
     }

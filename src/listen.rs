@@ -1,7 +1,7 @@
-//! Binds addresses in the parent, so that a busy port is reported before anything starts.
+//! Binds and resolves addresses in the parent, so that a bad one is reported before anything starts.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
@@ -13,7 +13,7 @@ use crate::members::Listeners;
 const BACKLOG: i32 = 65_535;
 
 /// `name` is the key that gave the addresses.
-pub(super) fn bind(name: &str, addresses: &[SocketAddr]) -> Result<Listeners, Failure> {
+pub(crate) fn bind(name: &str, addresses: &[SocketAddr]) -> Result<Listeners, Failure> {
     let bind_one = |&address: &SocketAddr| {
         let has_twin =
             addresses.iter().any(|other| other.is_ipv4() && other.port() == address.port());
@@ -23,6 +23,17 @@ pub(super) fn bind(name: &str, addresses: &[SocketAddr]) -> Result<Listeners, Fa
         }
     };
     addresses.iter().map(bind_one).collect()
+}
+
+/// Every address of each `HOST:PORT`. What answers there must attest, so the resolver needs no trust.
+pub(crate) fn resolve(names: &[String]) -> Result<Vec<SocketAddr>, String> {
+    let mut addresses = Vec::new();
+    for name in names {
+        let found = name.trim().to_socket_addrs();
+        addresses
+            .extend(found.map_err(|error| format!("{name:?} is not a known HOST:PORT: {error}"))?);
+    }
+    if addresses.is_empty() { Err("name at least one HOST:PORT".into()) } else { Ok(addresses) }
 }
 
 /// `[::]` takes IPv4 too, unless IPv4 has a listener of its own on that port.

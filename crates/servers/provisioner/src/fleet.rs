@@ -1,0 +1,131 @@
+//! What the operator has decided: who may use the fleet, and which edges may serve. None of it can
+//! release a secret that a site's own policy would not.
+
+use std::collections::{BTreeMap, HashMap};
+
+use notation::{Domain, Format};
+use protocol::fleet::{Admission, Edge, Revocation};
+use secret::{Digest, PublicKey};
+use serde::{Deserialize, Serialize};
+use site::Site;
+
+use crate::store::{Batch, Table};
+
+#[derive(Debug, Default)]
+pub(crate) struct Fleet {
+    pub(crate) owners: BTreeMap<PublicKey, Admission>,
+    /// By public key, with the labels that each gives.
+    pub(crate) tokens: HashMap<PublicKey, Vec<String>>,
+    /// Every edge that has joined, by name.
+    pub(crate) edges: BTreeMap<String, Edge>,
+    pub(crate) drained: Vec<String>,
+    pub(crate) revocations: Vec<Revocation>,
+    grants: HashMap<Domain, PublicKey>,
+}
+
+/// One row.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Entry {
+    Owner(PublicKey, Admission),
+    Token(PublicKey, Vec<String>),
+    Edge(Edge),
+    Drained(String),
+    Revoked(Revocation),
+}
+
+pub(crate) const ENTRY: Format = Format::new("operator's record", 1);
+
+impl Fleet {
+    pub(crate) fn add(&mut self, entry: Entry) {
+        match entry {
+            Entry::Owner(owner, admission) => {
+                self.grants.extend(admission.domains.iter().map(|domain| (domain.clone(), owner)));
+                self.owners.insert(owner, admission);
+            }
+            Entry::Token(key, labels) => drop(self.tokens.insert(key, labels)),
+            Entry::Edge(edge) => drop(self.edges.insert(edge.name.clone(), edge)),
+            Entry::Drained(name) => self.drained.push(name),
+            Entry::Revoked(revocation) => self.revocations.push(revocation),
+        }
+    }
+
+    /// A grant covers its name and all below it, a wildcard only those below. The nearest counts.
+    pub(crate) fn grantee(&self, domain: &Domain) -> Option<&PublicKey> {
+        let mut name = domain.as_str();
+        loop {
+            if let Some(owner) = self.grants.get(name) {
+                return Some(owner);
+            }
+            name = name.split_once('.').filter(|_| domain.ip().is_none())?.1;
+            if let Some(owner) = self.grants.get(format!("*.{name}").as_str()) {
+                return Some(owner);
+            }
+        }
+    }
+
+    /// The first domain of the site that is not its owner's.
+    pub(crate) fn ungranted<'a>(&self, site: &'a Site) -> Option<&'a Domain> {
+        site.content.domains.iter().find(|domain| self.grantee(domain) != Some(&site.owner))
+    }
+
+    /// An owner with no labels is placed on every edge.
+    pub(crate) fn places(&self, owner: &PublicKey, labels: &[String]) -> bool {
+        let wanted = self.owners.get(owner).map_or(&[][..], |admission| &admission.labels);
+        wanted.is_empty() || wanted.iter().any(|label| labels.contains(label))
+    }
+
+    pub(crate) fn revocation_of(&self, edge: &Edge) -> Option<&Revocation> {
+        self.revocations.iter().find(|revocation| revocation.covers(edge))
+    }
+}
+
+impl Entry {
+    pub(crate) fn put(&self, batch: &mut Batch) {
+        batch.put(Table::Fleet, &self.key().0, ENTRY.encode(self));
+    }
+
+    pub(crate) fn delete(&self, batch: &mut Batch) {
+        batch.delete(Table::Fleet, &self.key().0);
+    }
+
+    fn key(&self) -> Digest {
+        match self {
+            Self::Owner(owner, _) => Digest::of_parts("owner", &[&owner.0]),
+            Self::Token(key, _) => Digest::of_parts("token", &[&key.0]),
+            Self::Edge(edge) => Digest::of_parts("edge", &[edge.name.as_bytes()]),
+            Self::Drained(name) => Digest::of_parts("drained", &[name.as_bytes()]),
+            Self::Revoked(what) => Digest::of_parts("revoked", &[what.to_string().as_bytes()]),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nearest_grant_above_a_domain_names_its_owner() {
+        let mut fleet = Fleet::default();
+        for (owner, domain) in [(1, "a.test"), (2, "shop.a.test"), (3, "*.b.test")] {
+            let admission =
+                Admission { domains: vec![domain.parse().unwrap()], ..Admission::default() };
+            fleet.add(Entry::Owner(PublicKey([owner; 32]), admission));
+        }
+        for (domain, owner) in [
+            ("a.test", Some(1)),
+            ("*.x.a.test", Some(1)),
+            ("www.shop.a.test", Some(2)),
+            ("*.b.test", Some(3)),
+            ("x.y.b.test", Some(3)),
+            ("b.test", None),
+            ("xa.test", None),
+        ] {
+            assert_eq!(
+                fleet.grantee(&domain.parse().unwrap()).map(|key| key.0[0]),
+                owner,
+                "{domain}"
+            );
+        }
+    }
+}

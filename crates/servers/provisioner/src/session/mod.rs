@@ -1,0 +1,71 @@
+//! Who may make which call. Each kind of caller has a module.
+
+mod conclave;
+mod operator;
+mod owner;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use channel::{AttestedStream, Peer, Request, Response};
+pub(crate) use conclave::Conclaves;
+use manifest::Role;
+use notation::Size;
+use protocol::FRAME_LIMIT;
+use secret::PublicKey;
+
+use crate::Provisioner;
+use crate::registry::may_purge;
+
+/// Anyone can make a key, so a stranger gets only enough room to be told no.
+const STRANGER_LIMIT: Size = Size::kib(4);
+const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A link that breaks is the peer's to report.
+pub(crate) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream, peer: Peer) {
+    match peer {
+        Peer::Attested(peer) if peer.role() == Role::Provisioner => {
+            provisioner.serve_replica(stream, peer).await;
+        }
+        Peer::Attested(keyserver) => conclave::serve(provisioner, stream, keyserver).await,
+        Peer::Owner(caller) if provisioner.knows(&caller.key()) => {
+            let answer = |request| answer(provisioner, caller.key(), request);
+            let _ = channel::serve(stream, FRAME_LIMIT, answer).await;
+        }
+        Peer::Owner(caller) => {
+            let cause = format!(
+                "the key {} is not admitted here, or was revoked; an operator admits an owner \
+                 with `phoenix fleet admit`",
+                caller.key()
+            );
+            refuse(stream, &cause).await;
+        }
+    }
+}
+
+/// Rights are looked up for each call, so that taking one away also binds open links.
+async fn answer(provisioner: &Arc<Provisioner>, caller: PublicKey, request: Request) -> Response {
+    if operator::METHODS.contains(&request.method()) {
+        operator::answer(provisioner, caller, request).await
+    } else {
+        owner::answer(provisioner, caller, request).await
+    }
+}
+
+async fn refuse(stream: AttestedStream, cause: &str) {
+    let refuse = channel::serve(stream, STRANGER_LIMIT, |_| async { Response::failure(cause) });
+    let _ = tokio::time::timeout(STRANGER_PATIENCE, refuse).await;
+}
+
+impl Provisioner {
+    fn knows(&self, key: &PublicKey) -> bool {
+        self.is_owner(key)
+            || self.settings.operator == Some(*key)
+            || self.fleet.borrow().tokens.contains_key(key)
+            || self.board.look(|all| all.values().any(|site| may_purge(site, key)))
+    }
+
+    fn is_owner(&self, key: &PublicKey) -> bool {
+        self.settings.owners.contains(key) || self.fleet.borrow().owners.contains_key(key)
+    }
+}
