@@ -4,7 +4,7 @@ use http::header::{
     AUTHORIZATION, CACHE_CONTROL, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE,
     IF_UNMODIFIED_SINCE, RANGE, UPGRADE,
 };
-use http::{HeaderMap, Method};
+use http::{HeaderMap, HeaderName, Method};
 
 use crate::directives::Directives;
 use crate::{Options, Ttl};
@@ -44,13 +44,22 @@ impl Handling {
                 demand.authorized = true;
             } else if name == IF_NONE_MATCH || name == IF_MODIFIED_SINCE || name == RANGE {
                 demand.selective = true;
-            } else if name == IF_MATCH || name == IF_UNMODIFIED_SINCE || name == UPGRADE {
+            } else if name == IF_MATCH
+                || name == IF_UNMODIFIED_SINCE
+                || name == UPGRADE
+                || overrides_method(name)
+            {
                 // Section 4.3.2: these conditions are the origin's to judge.
                 return Self::Bypass;
             }
         }
         Self::Lookup(demand)
     }
+}
+
+/// Frameworks answer such a GET as another method, say with an empty body, and send no `Vary`.
+fn overrides_method(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "x-http-method-override" | "x-http-method" | "x-method-override")
 }
 
 impl Demand {
@@ -81,5 +90,20 @@ impl Demand {
     pub fn remove_range(headers: &mut HeaderMap) {
         headers.remove(RANGE);
         headers.remove(IF_RANGE);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::headers;
+
+    #[test]
+    fn a_get_that_names_another_method_goes_past_the_cache() {
+        for name in ["X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override"] {
+            let request = headers(&format!("{name}: HEAD"));
+            let handling = Handling::of(&Method::GET, &request, &Options::default());
+            assert!(matches!(handling, Handling::Bypass), "{name}");
+        }
     }
 }
