@@ -6,7 +6,7 @@ use http::header::{CONTENT_LOCATION, COOKIE, HOST, LOCATION};
 use http::{HeaderMap, Uri};
 
 use crate::Options;
-use crate::options::is_listed;
+use crate::options::may_be_listed;
 
 /// A URL, then the form in which it was asked for. Invalidation and purges go by the URL alone.
 #[derive(Clone, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Key {
             let lines = headers.get_all(COOKIE).into_iter();
             for cookie in lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';')) {
                 let name = cookie.split(|&byte| byte == b'=').next().unwrap_or_default();
-                if is_listed(&rule.cookies, name.trim_ascii()) {
+                if may_be_listed(&rule.cookies, name.trim_ascii()) {
                     bytes.extend([b"\n;", cookie.trim_ascii()].concat());
                 }
             }
@@ -200,6 +200,15 @@ mod tests {
         assert_eq!(of("cookie: a=1; lang=de\nx: 1"), of("cookie: b=2\ncookie: lang=de"));
         assert_ne!(of("cookie: lang=de"), of("cookie: lang=en"));
         assert_ne!(of("x-device: "), of(""));
+    }
+
+    #[test]
+    fn a_cookie_cannot_hide_from_the_key() {
+        let rule = KeyRule { cookies: vec!["my_lang".into()], ..KeyRule::default() };
+        let options = Options { key: Some(Arc::new(rule)), ..Options::default() };
+        for cookie in ["cookie: my.lang=de", "cookie: my%5Flang=de"] {
+            assert_ne!(key("/", cookie, &options), key("/", "", &options), "{cookie}");
+        }
     }
 
     #[test]

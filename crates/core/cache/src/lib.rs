@@ -13,6 +13,7 @@ mod key;
 mod options;
 mod purge;
 mod range;
+mod spelling;
 mod stored;
 #[cfg(test)]
 mod testing;
@@ -25,5 +26,6 @@ pub use key::{Key, invalidated_urls};
 pub use options::{KeyRule, Options, Query, Ttl};
 pub use purge::{Purge, PurgeLog, Purged, Target};
 pub use range::ContentRange;
+pub use spelling::php_name;
 pub use stored::{Stored, remove_tags};
 pub use vary::Vary;

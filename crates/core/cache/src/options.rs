@@ -7,6 +7,8 @@ use std::time::Duration;
 use http::HeaderName;
 use notation::{percent_decoded, wildcard};
 
+use crate::php_name;
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Neither read nor write the cache.
@@ -64,8 +66,12 @@ impl Options {
         // on must not slip out of the key, or its reply would be served to everybody.
         let counts = |argument: &&str| {
             argument.split(';').filter(|part| !part.is_empty()).any(|part| {
-                let name = part.split('=').next().unwrap_or_default();
-                is_listed(names, &percent_decoded(name.as_bytes())) == keep
+                let name = part.split('=').next().unwrap_or_default().as_bytes();
+                if keep {
+                    may_be_listed(names, name)
+                } else {
+                    !is_listed(names, &percent_decoded(name))
+                }
             })
         };
         let kept: Vec<&str> = query.split('&').filter(counts).collect();
@@ -73,7 +79,13 @@ impl Options {
     }
 }
 
-pub(crate) fn is_listed(patterns: &[String], name: &[u8]) -> bool {
+/// Whether some origin would take `name`, as it was sent, for one of these.
+pub(crate) fn may_be_listed(patterns: &[String], name: &[u8]) -> bool {
+    let decoded = percent_decoded(name);
+    [name, &decoded, &php_name(&decoded)].iter().any(|name| is_listed(patterns, name))
+}
+
+fn is_listed(patterns: &[String], name: &[u8]) -> bool {
     patterns.iter().any(|pattern| wildcard(pattern.as_bytes(), name).is_some())
 }
 
@@ -99,6 +111,15 @@ mod tests {
     fn an_argument_cannot_hide_from_the_key() {
         assert_eq!(keyed(Query::Keep(vec!["v".into()]), "%76=2").unwrap(), "%76=2");
         assert_eq!(keyed(Query::Drop(vec!["utm".into()]), "utm=1;v=2").unwrap(), "utm=1;v=2");
+    }
+
+    #[test]
+    fn an_argument_counts_under_each_name_that_php_reads_as_it() {
+        let kept = || Query::Keep(vec!["post_type".into()]);
+        for name in ["post.type", "+post+type", "post[type", "post_type%5Ba%5D", "post_type%00x"] {
+            assert_eq!(keyed(kept(), &format!("{name}=1&x")), Some(format!("{name}=1")));
+        }
+        assert_eq!(keyed(kept(), "post-type=1&post[type]=2"), None);
     }
 
     #[test]

@@ -96,7 +96,10 @@ fn any_pair<'a, I: Iterator<Item = Pair<'a>>>(
     pairs: impl FnOnce() -> I,
 ) -> bool {
     let Some(patterns) = patterns else { return true };
-    pairs().any(|(name, value)| patterns.iter().any(|pattern| pattern.matches(&name, &value)))
+    pairs().any(|(name, value)| {
+        let is_listed = |name: &[u8]| patterns.iter().any(|pattern| pattern.matches(name, &value));
+        is_listed(&name) || matches!(cache::php_name(&name), Cow::Owned(other) if is_listed(&other))
+    })
 }
 
 impl<'a> Visit<'a> {

@@ -88,11 +88,21 @@ impl FromStr for HeaderPattern {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (name, value) = text.split_once(':').map_or((text, None), |(n, v)| (n, Some(v.trim())));
-        let name = name.trim().parse().map_err(|_| "write \"Name\" or \"Name: value\"")?;
-        if name == http::header::HOST {
-            return Err("match the host with `host`");
+        let name: HeaderName =
+            name.trim().parse().map_err(|_| "write \"Name\" or \"Name: value\"")?;
+        // The edge drops these before rules see a request, so a denial would silently never apply.
+        match name.as_str() {
+            "host" | "x-forwarded-host" => Err("match the host with `host`"),
+            "upgrade" | "connection" => {
+                Err("rules do not see this header; match a WebSocket with \"Sec-WebSocket-Key\"")
+            }
+            "cf-connecting-ip" | "forwarded" | "true-client-ip" | "x-forwarded-for"
+            | "x-real-ip" => {
+                Err("rules do not see this header; match the visitor's address with `client`")
+            }
+            "x-forwarded-proto" => Err("rules do not see this header, and apply only to HTTPS"),
+            _ => Ok(Self { name, value: value.map(str::to_owned) }),
         }
-        Ok(Self { name, value: value.map(str::to_owned) })
     }
 }
 

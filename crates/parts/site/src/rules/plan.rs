@@ -243,6 +243,29 @@ mod tests {
     }
 
     #[test]
+    fn a_name_that_php_reads_as_a_listed_one_does_not_get_past_a_bypass() {
+        let content = content(
+            "{ match.cookie = 'comment_author_*', cache = 'bypass' },
+             { match.query = 'rest_route', cache = 'bypass' }",
+        );
+        assert!(plan(&content, "GET a.test/", &[("cookie", "comment.author.1=x")]).bypass);
+        assert!(plan(&content, "GET a.test/?rest.route=/", &[]).bypass);
+        assert!(!plan(&content, "GET a.test/?rest-route=/", &[]).bypass);
+    }
+
+    #[test]
+    fn a_header_that_rules_never_see_is_an_error_that_says_what_to_use() {
+        for (header, instead) in
+            [("Upgrade: websocket", "Sec-WebSocket-Key"), ("X-Real-IP", "`client`")]
+        {
+            let text =
+                format!("[[site]]\ndomains = 'a.test'\nrule = [{{ match.header = '{header}' }}]");
+            let error = read(Path::new(""), &text).map(drop).unwrap_err().to_string();
+            assert!(error.contains(instead), "{error}");
+        }
+    }
+
+    #[test]
     fn later_settings_replace_earlier_ones_until_a_rule_is_last() {
         let content = content(
             "{ ttl = '1h', compress = true, response_headers.set.x-a = '1' },
