@@ -19,6 +19,8 @@ use crate::stamps::Stamp;
 
 /// What a piece costs beside its bytes, so that a body sent byte by byte is counted too.
 const PIECE_OVERHEAD: u64 = 96;
+/// Neighbours that together are no larger are joined, or that cost could be many times the body's.
+const JOINED_PIECE: usize = 1024;
 
 pub(crate) struct Flight {
     outcome: OnceLock<Outcome>,
@@ -152,7 +154,12 @@ impl Window {
     pub(crate) fn push(&mut self, piece: Bytes) {
         let offset = self.received;
         self.received += piece.len() as u64;
-        self.pieces.push_back((offset, piece));
+        match self.pieces.back_mut() {
+            Some((_, last)) if last.len() + piece.len() <= JOINED_PIECE => {
+                *last = [&last[..], &piece[..]].concat().into();
+            }
+            _ => self.pieces.push_back((offset, piece)),
+        }
         self.charge.set(self.size());
     }
 
@@ -236,5 +243,25 @@ impl Drop for Reader {
     fn drop(&mut self) {
         self.flight.window().readers.remove(&self.number);
         self.flight.read.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::budget::Budget;
+
+    #[test]
+    fn a_body_that_comes_byte_by_byte_takes_little_more_than_its_size() {
+        let flight = Flight::new(Budget::new(0).charge(0));
+        let (reader, body) = (flight.reader().unwrap(), (0..=250).cycle().take(10_000));
+        for (offset, byte) in (0..).zip(body.clone()) {
+            flight.window().push(vec![byte].into());
+            let read = reader.try_read(offset);
+            assert!(matches!(read, Ok(Some(Piece::Bytes(bytes))) if bytes[..] == [byte]));
+        }
+        let window = flight.window();
+        assert!(window.size() < 12_000, "{}", window.size());
+        assert!(window.pieces().concat().into_iter().eq(body));
     }
 }
