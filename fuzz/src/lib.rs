@@ -15,6 +15,7 @@ pub mod proxy_header;
 pub mod quantity;
 pub mod reply;
 pub mod roughtime;
+pub mod rule;
 pub mod signed_site;
 pub mod site_file;
 pub mod snp_report;
@@ -63,6 +64,7 @@ targets! {
     quantity,
     reply,
     roughtime,
+    rule,
     signed_site,
     site_file,
     snp_report,
