@@ -1,6 +1,6 @@
 //! Many visitors, or very large objects, at the cache.
 
-use crate::harness::{Gate, Http, Origin, Phoenix, Request, Setup, noise, site};
+use crate::harness::{Gate, Http, Origin, Request, Setup, noise, site};
 
 #[test]
 fn a_thousand_concurrent_misses_make_one_origin_request() {
@@ -15,7 +15,8 @@ fn a_thousand_concurrent_misses_make_one_origin_request() {
             x.wire.send_chunk(&body[100..]).send_chunk("");
         }
     });
-    let phoenix = Phoenix::proxy(&origin);
+    // A busy machine may take longer than the default to open all the connections.
+    let phoenix = Setup::new().edge("timeouts.head = '5m'").up(&site("localhost", &origin));
     // Both ends of each connection are open at once, which is more than a default limit allows.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let files = rustix::process::Rlimit { current: files.maximum, ..files };
