@@ -20,6 +20,11 @@ fn assert_same(firewall: &Arc<Firewall>, exchange: &Exchange, rules: &str) {
 
 fn random_rules(dice: &mut Dice) -> String {
     let mut rules = String::new();
+    // Removing a rule that was folded is what a plan most easily gets wrong.
+    if dice.one_in(3) {
+        let id = 1 + dice.below(4);
+        writeln!(rules, "SecRule ARGS a id:99,phase:1,ctl:ruleRemoveById={id}-{}", id + 3).unwrap();
+    }
     for id in 1..=3 + dice.below(12) {
         let mut actions = format!(
             "id:{id},phase:{},{}",
@@ -71,7 +76,7 @@ fn random_rules(dice: &mut Dice) -> String {
 }
 
 proptest! {
-    #![proptest_config(seeded(600))]
+    #![proptest_config(seeded(1000))]
 
     #[test]
     fn for_any_rules(seed: u64) {
