@@ -57,7 +57,7 @@ pub(crate) struct Settings {
     pub(crate) response_limit: usize,
     pub(crate) refuse_large_response: bool,
     pub(crate) unicode: UnicodeMap,
-    /// The body parsers that some rule turns on. The others go by `Content-Type`.
+    /// The body parsers that a rule turns on for their usual types. Others go by `Content-Type`.
     pub(crate) chosen_by_rules: Vec<Processor>,
 }
 

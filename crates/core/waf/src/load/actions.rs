@@ -169,9 +169,6 @@ impl Loader<'_, '_> {
                     Processor::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(value));
                 let names = Processor::ALL.into_iter().map(Processor::name);
                 let processor = found.ok_or_else(|| unknown("body processor", value, names))?;
-                if !self.settings.chosen_by_rules.contains(&processor) {
-                    self.settings.chosen_by_rules.push(processor);
-                }
                 return Ok(Some(Control::Processor(processor)));
             }
             // REQUEST_BODY is always set, and there is one log, the owner's.

@@ -5,9 +5,11 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::{Choice, Edit, Fault, Loader, syntax};
+use crate::body::Processor;
 use crate::bundle::Place;
 use crate::meter::{Caches, Meter};
-use crate::rule::{Ids, Phase, Program, Removal, Rule, Skip};
+use crate::rule::{Control, Ids, Phase, Program, Removal, Rule, Skip};
+use crate::variable::Selector;
 
 /// Exclusions times rules can be large, so this stage has an allowance of its own.
 const MAX_WORK: usize = 1 << 29;
@@ -42,6 +44,14 @@ impl Loader<'_, '_> {
             }
             if !found {
                 self.warnings.push((place, "this exclusion names no rule that is loaded".into()));
+            }
+        }
+        for (processor, types) in [
+            (Processor::Json, &["application/json"][..]),
+            (Processor::Xml, &["application/xml", "text/xml"]),
+        ] {
+            if rules.iter().any(|rule| turns_on(rule, processor, types, &mut meter)) {
+                self.settings.chosen_by_rules.push(processor);
             }
         }
         let mut removals = Vec::new();
@@ -160,4 +170,24 @@ impl Loader<'_, '_> {
         }
         rules
     }
+}
+
+/// Whether the rule picks `processor` for all of these content types, as two in ModSecurity's
+/// recommended file do. One that adds a rare type or a path must not stop the usual ones' parsing.
+fn turns_on(rule: &Rule, processor: Processor, types: &[&str], meter: &mut Meter<'_>) -> bool {
+    let picks = |control: &Control| matches!(control, Control::Processor(p) if *p == processor);
+    let [link] = rule.links.as_slice() else { return false };
+    let Some(operator) = &link.operator else { return false };
+    let Some(operand) = operator.operand().map_or(Some(&[][..]), |operand| operand.constant())
+    else {
+        return false;
+    };
+    rule.phase == Phase::RequestHeaders
+        && rule.controls.iter().any(picks)
+        && link.targets.iter().any(|target| {
+            target.variable.name == "REQUEST_HEADERS"
+                && !target.count
+                && matches!(&target.selector, Selector::Key(key) if **key == *b"content-type")
+        })
+        && types.iter().all(|t| operator.matches(t.as_bytes(), operand, meter) == Ok(!link.negated))
 }

@@ -113,3 +113,19 @@ fn the_owner_may_have_only_the_start_of_a_large_body_inspected() {
         None
     );
 }
+
+#[test]
+fn a_rule_that_adds_to_what_is_parsed_leaves_the_usual_types_parsed() {
+    let rule = |test: &str, processor: &str| {
+        format!("SecRule {test} id:2,phase:1,pass,nolog,ctl:requestBodyProcessor={processor}")
+    };
+    let (json, xml) = (r#"["\u0065vil"]"#, "<a>&#101;vil</a>");
+    for test in ["REQUEST_HEADERS:Content-Type ^application/rare", "REQUEST_URI ^/api/"] {
+        assert_eq!(status(&rule(test, "JSON"), JSON, json), Some(403), "{test}");
+        assert_eq!(status(&rule(test, "XML"), XML, xml), Some(403), "{test}");
+    }
+    // Rules that take the choice on themselves get just what they ask for, as in ModSecurity.
+    let usual = rule("REQUEST_HEADERS:Content-Type ^application/json", "JSON");
+    assert_eq!(status(&usual, JSON, json), Some(403));
+    assert_eq!(status(&usual, "application/rare+json", json), None);
+}
