@@ -168,6 +168,11 @@ impl Terms {
     ) -> Result<Operator, String> {
         let lines = || data_lines(data);
         let comparison = match name.to_ascii_lowercase().as_str() {
+            "pm" | "pmfromfile" | "pmf" | "ipmatch" | "ipmatchfromfile" | "ipmatchf"
+                if operand.trim().is_empty() =>
+            {
+                return Err(format!("@{name} has nothing after it, so it could never match"));
+            }
             "rx" if next_macro(operand)
                 .is_some_and(|(_, name, ..)| Variable::named(name).is_some()) =>
             {

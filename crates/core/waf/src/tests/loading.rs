@@ -123,3 +123,12 @@ fn the_fingerprint_follows_the_rules_and_not_their_names() {
     assert_eq!(fingerprint("a", "SecAction id:1"), fingerprint("b", "SecAction id:1"));
     assert_ne!(fingerprint("a", "SecAction id:1"), fingerprint("a", "SecAction id:2"));
 }
+
+#[test]
+fn a_list_operator_with_no_list_is_an_error() {
+    for operator in ["pm", "pmFromFile", "ipMatch ", "ipMatchFromFile"] {
+        let rules = format!("SecRule ARGS \"@{operator}\" id:1,deny");
+        let error = from_text(&rules, Modes::default()).unwrap_err().to_string();
+        assert!(error.contains("rules.conf:1") && error.contains("could never match"), "{error}");
+    }
+}
