@@ -3,6 +3,7 @@
 
 pub mod cached_reply;
 pub mod config;
+pub mod dns_reply;
 pub mod domain;
 pub mod evidence;
 pub mod frame;
@@ -52,6 +53,7 @@ macro_rules! targets {
 targets! {
     cached_reply,
     config,
+    dns_reply,
     domain,
     evidence,
     frame,

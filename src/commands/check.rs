@@ -35,6 +35,8 @@ struct SiteReport {
     certificates: Vec<CertificateReport>,
     /// How many rule and data files the firewall has.
     waf_files: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    acme: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -60,6 +62,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     for site in &report.sites {
         let certificates =
             site.certificates.iter().map(|c| format!("{} until {}", c.key, c.expires));
+        let certificates = site.acme.iter().map(|url| format!("from {url}")).chain(certificates);
         print(format!("site {}", site.domains.join(", ")));
         print(format!("  origin       {}", or(&site.origins, "the demo page")));
         print(format!("  certificate  {}", or(&texts(certificates), "from the local CA")));
@@ -87,6 +90,7 @@ impl SiteReport {
             origins: texts(content.origins.iter().map(|origin| &origin.url)),
             certificates: content.chains.iter().map(certificate).collect(),
             waf_files: content.waf.as_ref().map(|waf| waf.bundle.digests().count()),
+            acme: content.acme.as_ref().map(|acme| acme.directory.clone()),
         }
     }
 }

@@ -31,6 +31,8 @@ pub(crate) struct Table {
     operator_key: Option<PublicKey>,
     peers: Option<Spanned<List<String>>>,
     store: Option<Store>,
+    #[serde(default)]
+    acme_networks: List<site::rules::Network>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -104,6 +106,7 @@ impl Table {
             operator: self.operator_key,
             peers: self.peers.as_ref().map(resolve).transpose()?.unwrap_or_default(),
             etcd: self.store.as_ref().map(|store| store.settings(file)).transpose()?,
+            acme_networks: Some(self.acme_networks.clone()),
             ..Settings::default()
         })
     }

@@ -9,6 +9,7 @@ mod harness;
 mod replicas;
 
 mod access_log;
+mod acme;
 mod bad_requests;
 mod cache_conformance;
 mod cache_crowds;

@@ -1,5 +1,6 @@
 //! `phoenix site`: an owner's sites.
 
+mod caa;
 mod explain;
 mod logs;
 mod origin_ca;
@@ -40,6 +41,8 @@ pub(crate) enum Command {
     Explain(explain::Arguments),
     /// Decrypt a site's log, and print it as lines of JSON
     Logs(logs::Arguments),
+    /// Print the DNS records that let only your ACME account get a site's certificates
+    Caa(caa::Arguments),
     /// Print the CA that an origin trusts in order to admit only the site's edges
     OriginCa(origin_ca::Arguments),
 }
@@ -64,6 +67,7 @@ pub(crate) async fn run(command: Command, state: &State) -> Result<(), Failure> 
         Command::Revoke(site) => retract::remove(site, true, state).await,
         Command::Purge(arguments) => purge::run(arguments, state).await,
         Command::Explain(arguments) => explain::run(arguments, state).await,
+        Command::Caa(arguments) => caa::run(arguments, state).await,
         Command::Logs(arguments) => logs::run(arguments, state).await,
         Command::OriginCa(arguments) => origin_ca::run(arguments, state).await,
     }

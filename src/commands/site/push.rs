@@ -208,6 +208,9 @@ fn view(draft: &Draft, usual: &Policy) -> Result<Value, Failure> {
     view["origin_ca"] = Some(content.origin_ca.iter().map(hash).collect::<Vec<_>>())
         .filter(|it| !it.is_empty())
         .into();
+    if let Some(acme) = &content.acme {
+        view["acme"]["ca"] = acme.ca.iter().map(hash).collect();
+    }
     view["lease"] = draft.lease.to_string().into();
     view["expires"] = draft.expires.map(|time| time.to_string()).into();
     view["policy"] = serde_json::to_value(draft.policy.as_ref().unwrap_or(usual))?;

@@ -32,11 +32,13 @@ pub(super) async fn status(
     let id = session.link().find(&domain).await?;
     let listed = session.list().await?.into_iter().find(|site| site.id == id);
     let listed = listed.ok_or_else(|| Failure::new(format!("{domain} was just removed")))?;
-    let (mut holders, mut problems) = (Vec::new(), Vec::new());
+    let (mut holders, mut problems, mut acme) = (Vec::new(), Vec::new(), None);
     for status in session.link().call_all(&Status(id)).await? {
+        acme = acme.or(status.acme);
         holders.extend(status.holders);
         problems.extend(status.problems);
     }
+    problems.extend(acme.as_ref().and_then(|it| it.failure.as_ref()).map(ToString::to_string));
     holders.sort_by(|a, b| a.edge.cmp(&b.edge));
     problems.sort();
     problems.dedup();
@@ -50,6 +52,7 @@ pub(super) async fn status(
         };
         (report["edges"], report["problems"]) =
             (holders.iter().map(holder).collect(), problems.into());
+        report["acme"] = acme.as_ref().map(managed).into();
         return print_json(&report);
     }
     let line = |label: &str, text: String| print(format!("{label:<13}{}", printable(&text)));
@@ -63,6 +66,7 @@ pub(super) async fn status(
             .iter()
             .for_each(|it| line("certificate", format!("{} until {}", it.kind, it.expires)));
     }
+    acme.iter().for_each(|it| line("certificate", it.to_string()));
     for it in &holders {
         line(
             "edge",
@@ -77,6 +81,17 @@ pub(super) async fn status(
     }
     problems.into_iter().for_each(|problem| line("problem", problem));
     Ok(())
+}
+
+fn managed(status: &site::acme::Status) -> Value {
+    let failure = status.failure.as_ref().map(
+        |it| json!({ "attempts": it.attempts, "cause": it.cause, "retry": it.retry.to_string() }),
+    );
+    let [expires, renews] = [status.expires, status.renews].map(|it| Some(it?.to_string()));
+    json!({
+        "directory": status.directory, "account": status.account, "expires": expires,
+        "renews": renews, "revoking": status.revoking, "failure": failure,
+    })
 }
 
 /// A site in JSON, also for the operator, whose copy has no name.

@@ -22,9 +22,9 @@ pub(super) fn lines(listeners: &Listeners, sites: &[Draft], state: &State) -> St
     let route = route(&host, address);
     let url =
         format!("https://{}", Address { host, port: Some(address.port()).filter(|&p| p != 443) });
-    let ca = match sites[0].content.chains[..] {
-        [] => format!("--cacert {} ", shell_path(&state.ca_file())),
-        _ => String::new(),
+    let ca = match sites[0].needs_local_certificate() {
+        true => format!("--cacert {} ", shell_path(&state.ca_file())),
+        false => String::new(),
     };
     lines.push(format!("phoenix: ready on {url}"));
     lines.push(format!("curl {ca}{route}{}", shell_word(&format!("{url}/"))));

@@ -14,6 +14,10 @@ pub struct Key(Secret);
 pub struct NotAuthentic;
 
 const LENGTH: usize = 32;
+/// PKCS#8 for a P-256 key, up to its 32 bytes, with the optional public half left out (RFC 5915).
+const PKCS8_START: &[u8] = b"\x30\x41\x02\x01\x00\
+    \x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\
+    \x04\x27\x30\x25\x02\x01\x01\x04\x20";
 
 impl Key {
     pub fn generate() -> Self {
@@ -51,6 +55,11 @@ impl Key {
         let length = opened.map_err(|_| NotAuthentic)?.len();
         body.truncate(length);
         Ok(Secret::new(body))
+    }
+
+    /// This key as a P-256 private key. AWS-LC refuses the one in 2^32 that is out of range.
+    pub fn to_p256_pkcs8(&self) -> Secret {
+        Secret::new([PKCS8_START, self.expose()].concat())
     }
 
     pub fn expose(&self) -> &[u8] {

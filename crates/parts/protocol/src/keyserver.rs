@@ -12,6 +12,7 @@ use rustls::SignatureScheme;
 use secret::Key;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use site::acme::Shown;
 use site::{KeyId, SiteId, VerifiedSite};
 
 use crate::FRAME_LIMIT;
@@ -52,6 +53,7 @@ pub struct LeasedSite {
     pub purges: Arc<Purges>,
     /// Encrypted to the owner. It stays the same from version to version.
     pub log: Log,
+    pub managed: Arc<Shown>,
 }
 
 /// What an edge gets with a site.
@@ -62,6 +64,9 @@ pub struct EdgeSecrets {
     /// Proves to the owner who wrote the site's log. It cannot read it.
     #[serde(with = "secret::exposed")]
     pub log_key: Key,
+    /// The managed certificate and the open challenges, whose keys stay in the keyserver.
+    #[serde(default)]
+    pub managed: Arc<Shown>,
 }
 
 /// Signs one message of a TLS handshake.
@@ -145,11 +150,18 @@ impl SiteWatch {
                 self.logs.remove(&site);
             }
             for lease in update.leased {
-                let log = self.log(&lease);
+                let (log, managed) = (self.log(&lease), lease.secrets.managed.clone());
                 let (site, key, purges) = (lease.site, lease.secrets.key.clone(), lease.purges);
                 all.removed.retain(|&removed| removed != site.id());
                 self.problems.remove(&site.id());
-                all.leased.push(LeasedSite { site, lease_end: lease.end, key, purges, log });
+                all.leased.push(LeasedSite {
+                    site,
+                    lease_end: lease.end,
+                    key,
+                    purges,
+                    log,
+                    managed,
+                });
             }
         }
         all

@@ -96,6 +96,8 @@ pub struct Pushed {
     pub site: SignedSite,
     /// Those that the last two versions had may be left out.
     pub keys: Vec<SiteKey>,
+    #[serde(default)]
+    pub acme: Option<site::acme::Keys>,
     /// With a successor, the caller's site whose keys and purges this one takes over.
     pub heir_of: Option<SiteId>,
     /// Of the record key.
@@ -141,6 +143,8 @@ pub struct Status(pub SiteId);
 pub struct SiteStatus {
     pub holders: Vec<Holder>,
     pub problems: Vec<String>,
+    #[serde(default)]
+    pub acme: Option<site::acme::Status>,
 }
 
 /// An edge that has a site's key.

@@ -12,6 +12,7 @@ use secret::{Certificate, Digest, PublicKey, Recipient};
 use serde::{Deserialize, Serialize};
 use tee::Policy;
 
+use crate::acme::Acme;
 use crate::firewall::Waf;
 use crate::rules::Rule;
 use crate::{Chain, Limits, Origin};
@@ -40,8 +41,11 @@ pub struct Site {
 #[serde(deny_unknown_fields, default)]
 pub struct Content {
     pub domains: Vec<Domain>,
-    /// Each covers all the domains.
+    /// Each covers all the domains. With `acme` there may be none.
     pub chains: Vec<Chain>,
+    /// Where provisioners get a certificate, which then comes before `chains`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub acme: Option<Acme>,
     /// With none, the edge serves its demo page.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub origins: Vec<Origin>,

@@ -3,6 +3,7 @@
 //! The owner reads `[[site]]` tables into [`Draft`]s ([`config`]), makes each a [`Site`] and signs
 //! it. Everyone else gets a [`SignedSite`], and can use it only as a [`VerifiedSite`].
 
+pub mod acme;
 mod chain;
 pub mod config;
 mod document;

@@ -46,6 +46,8 @@ pub enum SiteError {
     PlainOrigin,
     #[error("the site's rules are not sound: {0}")]
     Rule(&'static str),
+    #[error("the site's `acme` is not sound: {0}")]
+    Acme(String),
     #[error("the file {0} that the site names is missing")]
     MissingFile(Digest),
 }
@@ -101,7 +103,7 @@ impl SignedSite {
 fn check_soundness(site: &Site) -> Result<(), SiteError> {
     let content = &site.content;
     if !(1..=MAX_DOMAINS).contains(&content.domains.len())
-        || !(1..=MAX_CHAINS).contains(&content.chains.len())
+        || !(usize::from(content.acme.is_none())..=MAX_CHAINS).contains(&content.chains.len())
     {
         return Err(SiteError::Count);
     }
@@ -109,6 +111,11 @@ fn check_soundness(site: &Site) -> Result<(), SiteError> {
     if let Some(domain) = content.domains.iter().find(|domain| !covered(domain)) {
         return Err(SiteError::Uncovered(domain.clone()));
     }
+    content
+        .acme
+        .iter()
+        .try_for_each(|acme| acme.check(&content.domains))
+        .map_err(SiteError::Acme)?;
     let only_sim = site.policy.conclave.iter().all(|rule| rule.platform == PlatformKind::Sim);
     if !content.all_origins().all(|origin| origin.is_permitted(only_sim)) {
         return Err(SiteError::PlainOrigin);

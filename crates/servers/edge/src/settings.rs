@@ -136,17 +136,7 @@ pub struct OtherFleet {
 
 impl Settings {
     pub(crate) fn allows_origin(&self, ip: IpAddr) -> bool {
-        match (self.origin_networks.as_deref(), ip) {
-            (None, _) => true,
-            // Linux takes an unspecified address for loopback.
-            (Some([]), IpAddr::V4(ip)) => {
-                !(ip.is_loopback() || ip.is_link_local() || ip.octets()[0] == 0)
-            }
-            (Some([]), IpAddr::V6(ip)) => {
-                !(ip.is_loopback() || ip.is_unicast_link_local() || ip.is_unspecified())
-            }
-            (Some(networks), _) => networks.iter().any(|network| network.contains(ip)),
-        }
+        Network::admit(self.origin_networks.as_deref(), ip)
     }
 
     pub(crate) fn worker_count(&self) -> usize {

@@ -11,6 +11,7 @@ use protocol::keyserver::LeasedSite;
 use protocol::logs::Log;
 use rustls::ServerConfig;
 use secret::Key;
+use site::acme::Shown;
 use site::{Chain, KeyId, SiteId, VerifiedSite};
 use store::{KeyRule, SiteCache};
 use tokio::sync::Semaphore;
@@ -27,6 +28,7 @@ const HANDSHAKES: usize = 256;
 pub(crate) struct Tenant {
     pub(crate) id: SiteId,
     pub(crate) site: Arc<VerifiedSite>,
+    pub(crate) managed: Arc<Shown>,
     key: Key,
     /// All that a renewal changes.
     lease_end: AtomicU64,
@@ -54,7 +56,7 @@ impl Tenant {
         lease: LeasedSite,
         before: Option<&Self>,
     ) -> Result<Self, String> {
-        let LeasedSite { site, lease_end, key, purges, log } = lease;
+        let LeasedSite { site, managed, lease_end, key, purges, log } = lease;
         let id = site.id();
         let origins =
             match before.filter(|before| Origins::same(&before.site.content, &site.content)) {
@@ -88,13 +90,16 @@ impl Tenant {
             log,
             mark: HeaderValue::try_from(format!("phoenix; site={id}")).expect("it is printable"),
             site,
+            managed,
             key,
         })
     }
 
     /// Takes over the lease's end and its purges, if nothing else has changed.
     pub(crate) fn renew(&self, lease: &LeasedSite) -> bool {
-        let same = Arc::ptr_eq(&self.site, &lease.site) && self.key == lease.key;
+        let same = Arc::ptr_eq(&self.site, &lease.site)
+            && self.key == lease.key
+            && self.managed == lease.managed;
         if same {
             self.cache.purge(lease.purges.floor, &lease.purges.list);
             self.lease_end.store(lease.lease_end.as_millis(), Ordering::Relaxed);
@@ -112,7 +117,7 @@ impl Tenant {
 
     pub(crate) fn tls(&self, groups: Groups) -> Arc<ServerConfig> {
         let config = self.tls[groups as usize].get_or_init(|| {
-            let chains = self.site.content.chains.iter().map(Chain::certificates);
+            let chains = self.chains().take(self.served_chains()).map(Chain::certificates);
             tls::server_config(chains, groups, self.tickets.clone(), &self.clock).into()
         });
         config.clone()
@@ -131,7 +136,16 @@ impl Tenant {
     }
 
     pub(crate) fn key_id(&self, certificate: usize) -> Option<KeyId> {
-        self.site.content.chains.get(certificate).map(Chain::key_id)
+        self.chains().nth(certificate).map(Chain::key_id)
+    }
+
+    /// Those for visitors, with the managed one first, and then those of open challenges.
+    pub(crate) fn chains(&self) -> impl Iterator<Item = &Chain> {
+        self.managed.chain.iter().chain(&self.site.content.chains).chain(&self.managed.tls_alpn)
+    }
+
+    pub(crate) fn served_chains(&self) -> usize {
+        self.managed.chain.iter().len() + self.site.content.chains.len()
     }
 }
 

@@ -67,7 +67,8 @@ impl Keyring {
             let key = key.0.load()?;
             let id = KeyId::of(&key.public_key().ok_or(KeyError::Unsupported)?);
             let is_its = |chain: &Chain| chain.key_id() == id;
-            let signs_as_server = content.chains.iter().any(is_its);
+            let signs_as_server =
+                content.chains.iter().chain(grant.edge.managed.chains()).any(is_its);
             let signs_as_client = content.client_chain.iter().any(is_its);
             keys.push(Loaded { id, key, signs_as_server, signs_as_client, retires: None });
         }
@@ -130,7 +131,8 @@ mod tests {
             scheme: chain.key_kind().schemes()[0].into(),
             message: handshake::tests::certificate_verify().into(),
         };
-        let edge = EdgeSecrets { key: Key::generate(), log_key: Key::generate() };
+        let edge =
+            EdgeSecrets { key: Key::generate(), log_key: Key::generate(), managed: Arc::default() };
         let grant = Arc::new(Grant { keys: vec![key], edge });
         let secrets = Keyring::load(&grant, &site.content, 0, before, NOW).unwrap();
         let site = Arc::new(site.sign(&owner).verify(|_| None).unwrap());

@@ -55,6 +55,8 @@ pub struct Settings {
     /// The replicas. This one may be among them.
     pub peers: Vec<SocketAddr>,
     pub etcd: Option<EtcdSettings>,
+    /// Where owners' CAs, webhooks and DNS servers may be.
+    pub acme_networks: Option<notation::List<site::rules::Network>>,
 }
 
 #[derive(Debug)]
@@ -123,6 +125,7 @@ impl Provisioner {
         let mut tasks = JoinSet::new();
         tasks.spawn(self.clone().follow_store());
         tasks.spawn(self.clone().keep_unlocked());
+        tasks.spawn(self.clone().keep_certified());
         let places = Arc::new(Semaphore::new(MAX_LINKS));
         for listener in listeners {
             tasks.spawn(self.clone().accept(listener, places.clone()));

@@ -31,6 +31,10 @@ pub(crate) struct Record {
     pub(crate) keys: Vec<SiteKey>,
     /// The version before, for a rollback.
     pub(crate) previous: Option<(SignedSite, Vec<SiteKey>)>,
+    #[serde(default)]
+    pub(crate) acme: Option<site::acme::Keys>,
+    #[serde(default)]
+    pub(crate) previous_acme: Option<site::acme::Keys>,
     #[serde(with = "secret::exposed")]
     pub(crate) file_key: Key,
 }

@@ -145,7 +145,6 @@ impl Provisioner {
     }
 
     /// The same for every replica that can be reached. It has only this replica's problems.
-    #[expect(dead_code)]
     pub(crate) async fn await_everywhere(
         self: &Arc<Self>,
         revision: u64,

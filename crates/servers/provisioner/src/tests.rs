@@ -103,8 +103,14 @@ impl World {
     fn push(&self, owner: usize, (site, key): &(Site, SiteKey)) -> Push {
         let record_key = self.root.derive("record", &[site.id().as_bytes()]);
         let site = site.sign(&self.owners[owner]);
-        let sites =
-            vec![Pushed { site, keys: vec![key.clone()], heir_of: None, epoch: 0, record_key }];
+        let sites = vec![Pushed {
+            site,
+            keys: vec![key.clone()],
+            acme: None,
+            heir_of: None,
+            epoch: 0,
+            record_key,
+        }];
         let file_key = self.root.derive("files", &[]);
         Push { sites, remove: vec![], files: vec![], file_key, successor: None }
     }

@@ -2,7 +2,8 @@
 
 use channel::Admitted;
 use secret::{Key, PublicKey, Signer};
-use site::SiteId;
+use site::acme::Keys;
+use site::{Draft, SiteId};
 
 use crate::{Home, HomeError, OriginCa};
 
@@ -41,6 +42,14 @@ impl OwnerKeys {
     /// For a provisioner that the site's policy has admitted.
     pub(crate) fn record_key(&self, site: SiteId, epoch: u64, _to: &Admitted) -> Key {
         self.secret.derive("phoenix record key", &[site.as_bytes(), &epoch.to_be_bytes()])
+    }
+
+    /// The account is the same for all of the owner's sites at one CA, and outlasts every store.
+    pub(crate) fn acme_keys(&self, draft: &Draft, _to: &Admitted) -> Option<Keys> {
+        let acme = draft.content.acme.as_ref()?;
+        let context = [acme.directory.as_bytes(), acme.account.as_bytes()];
+        let account = self.secret.derive("phoenix ACME account", &context);
+        Some(Keys::new(acme, account, draft.acme_secrets.clone()))
     }
 
     /// Only its public half leaves this machine.

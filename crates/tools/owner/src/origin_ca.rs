@@ -22,11 +22,6 @@ pub struct OriginCa {
 #[error("cannot make the site's client certificate: {0}")]
 pub struct OriginCaError(#[from] rcgen::Error);
 
-/// PKCS#8 for a P-256 key, up to its 32 bytes, with the optional public half left out (RFC 5915).
-const PKCS8_START: &[u8] = b"\x30\x41\x02\x01\x00\
-    \x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\
-    \x04\x27\x30\x25\x02\x01\x01\x04\x20";
-
 impl OriginCa {
     pub(crate) fn new(owner_secret: &Key, site: SiteId) -> Self {
         Self { site, scalar: owner_secret.derive("phoenix origin CA", &[site.as_bytes()]) }
@@ -58,8 +53,7 @@ impl OriginCa {
     }
 
     fn key(&self) -> Result<KeyPair, rcgen::Error> {
-        let pkcs8 = Secret::new([PKCS8_START, self.scalar.expose()].concat());
-        KeyPair::try_from(pkcs8.expose())
+        KeyPair::try_from(self.scalar.to_p256_pkcs8().expose())
     }
 }
 

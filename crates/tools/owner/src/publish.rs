@@ -226,6 +226,7 @@ impl<'a> Edit<'a> {
             keys: draft.keys.iter().cloned().chain(client_key).collect(),
             epoch: known.epoch,
             record_key: self.keys.record_key(id, known.epoch, &admitted),
+            acme: self.keys.acme_keys(draft, &admitted),
             heir_of,
         });
         self.signed.push(id);

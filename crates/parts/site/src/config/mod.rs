@@ -1,5 +1,6 @@
 //! The `[[site]]` tables of `phoenix.toml`.
 
+mod acme;
 mod certificates;
 mod client_cert;
 mod rules;
@@ -14,6 +15,7 @@ use notation::{ConfigError, ConfigFile, Domain, List, Period, Size, Spanned};
 use serde::Deserialize;
 use tee::Policy;
 
+use crate::acme::Secrets;
 use crate::firewall::{WafError, WafLoader, WafTable};
 use crate::rules::Rule;
 use crate::signed::MAX_DOMAINS;
@@ -27,9 +29,10 @@ pub struct Draft {
     pub expires: Option<Time>,
     /// If not the owner's usual one.
     pub policy: Option<Policy>,
-    /// With no chains, the owner's local CA is to issue one.
+    /// With no chains and no `acme`, the owner's local CA is to issue one.
     pub content: Content,
     pub keys: Vec<SiteKey>,
+    pub acme_secrets: Secrets,
     /// For `content.client_chain`.
     pub client_key: Option<SiteKey>,
     /// Whether the owner's command is to make those two as it pushes.
@@ -51,6 +54,7 @@ pub struct SiteTable {
     client_key: Option<Spanned<List<PathBuf>>>,
     cert: Option<Spanned<List<PathBuf>>>,
     key: Option<Spanned<List<PathBuf>>>,
+    acme: Option<acme::AcmeTable>,
     lease: Option<Spanned<Period>>,
     expires: Option<Spanned<toml::Value>>,
     policy: Option<PathBuf>,
@@ -93,6 +97,7 @@ impl Draft {
             policy: None,
             content: Content { domains: distinct, origins, ..Content::default() },
             keys: Vec::new(),
+            acme_secrets: Secrets::default(),
             client_key: None,
             issue_client_cert: false,
             files: Vec::new(),
@@ -101,7 +106,7 @@ impl Draft {
     }
 
     pub fn needs_local_certificate(&self) -> bool {
-        self.content.chains.is_empty()
+        self.content.chains.is_empty() && self.content.acme.is_none()
     }
 
     pub fn add_file(&mut self, file: File) {
@@ -188,7 +193,11 @@ impl Reader<'_> {
             draft.content.origin_ca = self.certificates(paths)?;
         }
         self.add_client_cert(&mut draft, table.client_cert, table.client_key.as_ref())?;
+        if let Some(acme) = table.acme {
+            self.add_acme(&mut draft, acme)?;
+        }
         match (&table.cert, &table.key) {
+            (Some(cert), _) if self.is_outlived(&draft, cert) => {}
             (Some(cert), key) => self.add_chains(&mut draft, cert, key.as_ref(), "key")?,
             (None, Some(key)) => return Err(self.file.error(key.span(), "`key` needs a `cert`")),
             (None, None) => {}

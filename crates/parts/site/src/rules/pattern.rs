@@ -124,6 +124,22 @@ impl FromStr for Method {
 }
 
 impl Network {
+    /// Whether an operator's list lets owners name this address. No list allows every address, and
+    /// an empty one all but this machine and its link.
+    pub fn admit(listed: Option<&[Self]>, ip: IpAddr) -> bool {
+        match (listed, ip) {
+            (None, _) => true,
+            // Linux takes an unspecified address for loopback.
+            (Some([]), IpAddr::V4(ip)) => {
+                !(ip.is_loopback() || ip.is_link_local() || ip.octets()[0] == 0)
+            }
+            (Some([]), IpAddr::V6(ip)) => {
+                !(ip.is_loopback() || ip.is_unicast_link_local() || ip.is_unspecified())
+            }
+            (Some(networks), _) => networks.iter().any(|network| network.contains(ip)),
+        }
+    }
+
     pub fn contains(self, client: IpAddr) -> bool {
         self.0.contains(&client.to_canonical())
     }

@@ -3,6 +3,7 @@
 //! By now `accept.rs` has let the connection in, and `tls/` has found its site by SNI and shaken
 //! hands. [`answer`] goes on from there. A hit ends inside it, with no task, timer or future.
 
+mod challenge;
 mod course;
 mod fetch;
 mod reply;
@@ -82,6 +83,11 @@ fn admit(
     // If the operator allows it, a visitor may ask where this connection ends.
     if evidence::is_asked(&request, worker) {
         return Ok(Progress::Waiting(evidence::answer(connection, tenant, &request, now)));
+    }
+
+    // A CA comes here if something in front of the edge redirects port 80.
+    if let Some(proof) = challenge::answer(tenant, &request) {
+        return Ok(proof);
     }
 
     // 4. The operator's limits and the owner's rates allow it, and no rule answers it.
@@ -195,9 +201,9 @@ fn send_to_https(
     let (sites, settings) = (worker.sites(), worker.settings());
     head::vet(&mut request, settings.limits.head.as_usize())?;
     let tenant = sites.find(head::host(head::authority(&request)));
-    tenant
+    let tenant = tenant
         .filter(|tenant| tenant.is_leased(worker.edge.clock.now()))
         .ok_or(Refusal::UnknownHost)?;
     let port = settings.public_port.map_or(worker.edge.https_port, u16::from);
-    Ok(Progress::Answered(redirect::to_https(&request, port)?.map(Content::Whole)))
+    challenge::answer_or(connection, tenant, &request, redirect::to_https(&request, port)?)
 }

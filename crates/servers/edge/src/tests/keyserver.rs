@@ -97,7 +97,12 @@ impl FakeKeyserver {
         }
         let held = self.board.get(&site.id()).map(|lease| lease.secrets);
         let secrets = held.unwrap_or_else(|| {
-            EdgeSecrets { key: Key::generate(), log_key: Key::generate() }.into()
+            EdgeSecrets {
+                key: Key::generate(),
+                log_key: Key::generate(),
+                managed: Default::default(),
+            }
+            .into()
         });
         self.post(|leases| {
             drop(leases.insert(

@@ -63,17 +63,32 @@ pub(crate) fn server_config<'a>(
     let mut offers: Vec<_> = chains.enumerate().filter_map(Offer::new).collect();
     // RSA costs the most to sign with, so it is for clients that can take nothing else.
     offers.sort_by_key(|offer| offer.kind == KeyKind::Rsa);
+    let mut config = offering(offers, groups, clock);
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+    config.ticketer = tickets;
+    // Each resumption brings a new ticket, so one is enough for a client that uses each only once.
+    config.send_tls13_tickets = 1;
+    config
+}
+
+/// With no resumption, and no protocols yet. `place` is as in [`Unsigned`].
+pub(super) fn sole_config(
+    place: usize,
+    chain: &[Certificate],
+    groups: Groups,
+    clock: &Clock,
+) -> ServerConfig {
+    offering(Vec::from_iter(Offer::new((place, chain))), groups, clock)
+}
+
+fn offering(offers: Vec<Offer>, groups: Groups, clock: &Clock) -> ServerConfig {
     let mut config = ServerConfig::builder_with_details(groups.provider(), Arc::new(clock.clone()))
         .with_safe_default_protocol_versions()
         .expect("the provider has suites for TLS 1.2 and 1.3")
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(Offers { offers, clock: clock.clone() }));
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     config.ignore_client_order = true;
     config.session_storage = Arc::new(NoServerSessionStorage {});
-    config.ticketer = tickets;
-    // Each resumption brings a new ticket, so one is enough for a client that uses each only once.
-    config.send_tls13_tickets = 1;
     config
 }
 

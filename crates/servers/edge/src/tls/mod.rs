@@ -1,6 +1,7 @@
 //! TLS without the private key: ClientHello, the site by SNI, and one call to the keyserver.
 
 mod certificates;
+mod challenge;
 mod fibre;
 mod tickets;
 mod to_origins;
@@ -117,7 +118,9 @@ async fn finish(
     accepted: Accepted,
 ) -> io::Result<Box<ServerConnection>> {
     let Connection { wire, worker, .. } = connection;
-    let config = tenant.tls(Groups::of(&accepted.client_hello()));
+    let hello = accepted.client_hello();
+    let config = challenge::config(tenant, &hello, &worker.edge.clock)
+        .unwrap_or_else(|| tenant.tls(Groups::of(&hello)));
     let begin = move || accepted.into_connection(config).map(Box::new).map_err(|(_, alert)| alert);
     let begun = with_signer(worker, tenant, begin).await?;
     let mut session = begun.map_err(|alert| fail_with(connection, alert))?;
@@ -134,6 +137,10 @@ async fn finish(
         if !sound {
             return Err(abort(connection, &mut session));
         }
+    }
+    if session.alpn_protocol() == Some(challenge::PROTOCOL) {
+        session.send_close_notify();
+        return Err(abort(connection, &mut session));
     }
     Ok(session)
 }

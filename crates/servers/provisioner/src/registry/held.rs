@@ -20,21 +20,32 @@ pub(crate) struct Held {
     /// Its purges may be older than the lease's; see [`annex`].
     pub(crate) annex: Annex,
     pub(crate) managed: Managed,
+    acme: Option<site::acme::Keys>,
 }
 
 impl Held {
     pub(super) fn new(
         site: &VerifiedSite,
         uploaded: Vec<SiteKey>,
+        acme: Option<site::acme::Keys>,
         keys: &SiteKeys,
         annex: Annex,
         managed: Managed,
     ) -> Self {
         let key = keys.record.derive("phoenix edge", &[&annex.purges.epoch.to_be_bytes()]);
-        let edge = EdgeSecrets { key, log_key: LogKind::Requests.key(&keys.record) };
-        let mut grant = Grant { keys: uploaded, edge };
-        managed.add_to(site, &mut grant);
-        Self { grant: Arc::new(grant), keys: keys.clone(), annex, managed }
+        let (shown, managed_keys) = managed.shown(site);
+        let edge = EdgeSecrets {
+            key,
+            log_key: LogKind::Requests.key(&keys.record),
+            managed: shown.into(),
+        };
+        let grant = Grant { keys: [uploaded, managed_keys].concat(), edge };
+        Self { grant: Arc::new(grant), keys: keys.clone(), annex, managed, acme }
+    }
+
+    /// For this provisioner's own dealings with the site's CA.
+    pub(crate) fn acme_keys(&self) -> Option<&site::acme::Keys> {
+        self.acme.as_ref()
     }
 
     /// For a keyserver. It takes the value that the site's policy check returns.

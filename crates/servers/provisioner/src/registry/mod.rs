@@ -284,7 +284,8 @@ impl Registry {
         let managed = self.store.get(Table::Managed, id.as_bytes())?;
         let managed =
             managed.and_then(|stored| MANAGED.decrypt(&keys.managed, id.as_bytes(), &stored));
-        let held = Held::new(&site, record.keys, keys, annex, managed.unwrap_or_default());
+        let held =
+            Held::new(&site, record.keys, record.acme, keys, annex, managed.unwrap_or_default());
         let purges = held.annex.purges.clone();
         let same =
             old.filter(|old| Arc::ptr_eq(&old.site, &site) && old.secrets.grants_the_same(&held));

@@ -187,6 +187,9 @@ impl Registry {
             }
             files.push(name);
         }
+        let known = before.iter().flat_map(|old| old.acme.iter().chain(&old.previous_acme));
+        let acme = pushed.acme.as_ref().map(|keys| keys.or_from(known));
+        let previous_acme = before.as_ref().and_then(|old| old.acme.clone());
         let previous = before.filter(|_| source == id).map(|old| (old.site, old.keys));
         if let Some(old) =
             previous.as_ref().and_then(|(old, _)| self.verify(old.clone(), file_key).ok())
@@ -198,6 +201,8 @@ impl Registry {
             site: site.signed().clone(),
             keys: private,
             previous,
+            acme,
+            previous_acme,
             file_key: file_key.clone(),
         };
         Ok(Row {

@@ -109,7 +109,8 @@ fn status(provisioner: &Provisioner, lease: &Lease<Held>) -> SiteStatus {
                 .into(),
         );
     }
-    SiteStatus { holders: provisioner.conclaves.holders(provisioner, lease), problems }
+    let acme = lease.secrets.managed.status(&lease.site, provisioner.clock.now());
+    SiteStatus { holders: provisioner.conclaves.holders(provisioner, lease), problems, acme }
 }
 
 async fn read_log(
