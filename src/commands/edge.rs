@@ -74,11 +74,8 @@ fn membership(
     let sources =
         [source(provisioners, token)].into_iter().chain(others).collect::<Result<_, _>>()?;
     let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let join = Join {
-        name: edge.name.take().unwrap_or_else(own_name),
-        labels: edge.labels.to_vec(),
-        owner: None,
-    };
+    let join =
+        Join { name: edge.name.take().unwrap_or_else(own_name), labels: edge.labels.to_vec() };
     join.check().map_err(|cause| ConfigError::in_file(file.path(), cause))?;
     edge.origin_networks.get_or_insert_default();
     Ok((edge, keyserver::Settings { sources, join }))

@@ -201,6 +201,8 @@ fn up_keeps_a_pushed_site_through_a_reload_and_a_new_build() {
     setup.run(&["site", "push", "more.toml", "--state", "state"]).success();
     assert!(phoenix.reload(&crate::harness::site("localhost", &origin)));
     phoenix.visitor("more.test").get("/").ok();
+    setup.run(&["site", "revoke", "localhost", "--state", "state"]).success();
+    assert!(phoenix.reload(&crate::harness::site("localhost", &origin)), "with a new local key");
     phoenix.stop();
     setup.copy_binary("rebuilt").up_with(&["phoenix.toml"]).visitor("more.test").get("/").ok();
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clock::Time;
 use notation::{ConfigError, printable};
 use owner::Session;
-use protocol::provisioner::{Listed, Status};
+use protocol::provisioner::{List, Listed, Status};
 use serde_json::{Value, json};
 use site::{Draft, SiteId};
 use tee::Policy;
@@ -33,8 +33,8 @@ pub(super) async fn push(arguments: Arguments, state: &State) -> Result<(), Fail
     let (policy, now) = (state.contact()?.policy, state.clock()?.now());
     let mut drafts = read(&arguments.file, &policy, now)?;
     let session = state.session().await?;
-    // A store that has gone back cannot be listed, and a push is what mends it.
-    keep_names(&mut drafts, &session.list().await.unwrap_or_default());
+    // Unchecked, because a push is what mends a store that has gone back.
+    keep_names(&mut drafts, &session.link().call(&List).await?.sites);
     if drafts.iter().any(Draft::needs_local_certificate) {
         let ca = state.local_ca(now)?;
         for draft in drafts.iter_mut().filter(|draft| draft.needs_local_certificate()) {

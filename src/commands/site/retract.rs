@@ -5,7 +5,7 @@ use serde_json::json;
 use super::OneSite;
 use crate::failure::Failure;
 use crate::live;
-use crate::output::{print, print_json};
+use crate::output::{log, print, print_json};
 use crate::state::State;
 
 pub(super) async fn roll_back(
@@ -34,6 +34,9 @@ pub(super) async fn remove(
     let session = state.session().await?;
     let (revision, names) = session.remove(session.link().find(&domain).await?, revoke).await?;
     let edges = live::wait(session.link(), revision, |_| false).await?;
+    if revoke && session.list().await?.iter().any(|site| site.summary.is_none()) {
+        log("your locked sites could not be checked for the same key; push or remove each of them");
+    }
     if json {
         return print_json(&json!({ "removed": names, "edges": edges }));
     }

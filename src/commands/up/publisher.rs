@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use clock::{Clock, Time};
 use notation::{Domain, printable};
-use owner::{Contact, Home, LocalCa, Session};
+use owner::{Contact, Home, LocalCa, Session, SessionError};
 use site::{Chain, Draft, SiteKey};
 
 use crate::failure::Failure;
@@ -51,7 +51,13 @@ impl Publisher {
             (site.content.chains, site.keys) = (vec![chain], vec![key]);
         }
         let session = Session::open(&self.home, &self.contact, &self.clock).await?;
-        let revision = session.replace_local(&whole).await?;
+        let revision = match session.replace_local(&whole).await {
+            Err(SessionError::RevokedKey(_)) if !self.issued.is_empty() => {
+                self.issued.clear();
+                return Box::pin(self.push(sites)).await;
+            }
+            pushed => pushed?,
+        };
         (self.sites, self.issued) = (sites, issued);
         Ok(Pushed(session, revision))
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use channel::{Nonce, Proof};
 use clock::Time;
@@ -19,8 +18,6 @@ use crate::provisioner::Listed;
 pub struct Join {
     pub name: String,
     pub labels: Vec<String>,
-    /// Take the sites of this owner only.
-    pub owner: Option<PublicKey>,
 }
 
 /// The seed of the key with which an edge shows that the operator sent it.
@@ -36,14 +33,6 @@ pub struct Challenge;
 pub struct Audit {
     pub proof: Proof,
     pub nonce: Nonce,
-}
-
-/// For whoever has a join token: waits for a revision other than `after`, and returns it with the
-/// domains of each owner that an edge with these labels serves.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Placement {
-    pub labels: Vec<String>,
-    pub after: u64,
 }
 
 /// The operator's changes. The reply has the revision, and how many sites got new secrets.
@@ -180,17 +169,16 @@ impl<'de> Deserialize<'de> for JoinToken {
 }
 
 impl FleetStatus {
-    /// Takes the newer replica's view, with the edges that are connected to either.
-    pub fn merge(self, other: Self) -> Self {
-        let (mut newer, older) =
-            if self.change < other.change { (other, self) } else { (self, other) };
-        for there in older.edges {
-            let here = newer.edges.iter_mut().find(|here| here.edge.name == there.edge.name);
-            if let Some(here) = here.filter(|here| here.audited < there.audited) {
-                *here = EdgeStatus { drained: here.drained, revoked: here.revoked, ..there };
+    /// Adds the edges that are connected to another replica. All else stays this one's view.
+    pub fn merge(mut self, other: Self) -> Self {
+        for there in other.edges {
+            match self.edges.iter_mut().find(|here| here.edge.name == there.edge.name) {
+                Some(here) if here.audited < there.audited => *here = there,
+                Some(_) => {}
+                None => self.edges.push(there),
             }
         }
-        newer
+        self
     }
 }
 
@@ -203,10 +191,6 @@ impl EdgeStatus {
             _ => "serving",
         }
     }
-}
-
-impl Placement {
-    pub const PATIENCE: Duration = Duration::from_secs(20);
 }
 
 impl Revocation {
@@ -241,7 +225,6 @@ crate::calls! {
     Join = "join" -> (),
     Challenge = "challenge" -> Nonce,
     Audit = "audit" -> Proof,
-    Placement = "placement" -> (u64, BTreeMap<PublicKey, Vec<Domain>>),
     Order = "order" -> (u64, usize),
     Survey = "survey" -> FleetStatus,
     CheckUpgrade = "check upgrade" -> BTreeMap<PublicKey, Vec<Domain>>,

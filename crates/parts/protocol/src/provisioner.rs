@@ -81,9 +81,6 @@ pub struct Push {
     pub sites: Vec<Pushed>,
     pub remove: Vec<SiteId>,
     pub files: Vec<File>,
-    /// Encrypts the owner's files in the store, where all their sites share them.
-    #[serde(with = "secret::exposed")]
-    pub file_key: Key,
     /// A key that takes over the caller's admission, and its signature of the caller's key under
     /// [`SUCCESSION`]. The sites are then the new key's.
     pub successor: Option<(PublicKey, Signature)>,
@@ -105,6 +102,9 @@ pub struct Pushed {
     /// Encrypts the site's record in the store.
     #[serde(with = "secret::exposed")]
     pub record_key: Key,
+    /// Encrypts its files in the store, where the owner's sites with the same policy share them.
+    #[serde(with = "secret::exposed")]
+    pub file_key: Key,
 }
 
 /// Waits until at least `conclaves` are connected and all serve a revision.

@@ -18,6 +18,8 @@ pub(crate) struct Fleet {
     pub(crate) tokens: HashMap<PublicKey, Vec<String>>,
     /// Every edge that has joined, by name.
     pub(crate) edges: BTreeMap<String, Edge>,
+    /// What those edges were before they joined as something else.
+    pub(crate) former: Vec<Edge>,
     pub(crate) drained: Vec<String>,
     pub(crate) revocations: Vec<Revocation>,
     grants: HashMap<Domain, PublicKey>,
@@ -30,6 +32,7 @@ pub(crate) enum Entry {
     Owner(PublicKey, Admission),
     Token(PublicKey, Vec<String>),
     Edge(Edge),
+    Former(Edge),
     Drained(String),
     Revoked(Revocation),
 }
@@ -45,6 +48,7 @@ impl Fleet {
             }
             Entry::Token(key, labels) => drop(self.tokens.insert(key, labels)),
             Entry::Edge(edge) => drop(self.edges.insert(edge.name.clone(), edge)),
+            Entry::Former(edge) => self.former.push(edge),
             Entry::Drained(name) => self.drained.push(name),
             Entry::Revoked(revocation) => self.revocations.push(revocation),
         }
@@ -94,6 +98,7 @@ impl Entry {
             Self::Owner(owner, _) => Digest::of_parts("owner", &[&owner.0]),
             Self::Token(key, _) => Digest::of_parts("token", &[&key.0]),
             Self::Edge(edge) => Digest::of_parts("edge", &[edge.name.as_bytes()]),
+            Self::Former(_) => Digest::of_parts("former", &[&ENTRY.encode(self)]),
             Self::Drained(name) => Digest::of_parts("drained", &[name.as_bytes()]),
             Self::Revoked(what) => Digest::of_parts("revoked", &[what.to_string().as_bytes()]),
         }

@@ -16,7 +16,7 @@ mod replicas;
 mod session;
 mod store;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io::Write;
 use std::net::SocketAddr;
@@ -72,7 +72,7 @@ pub struct Provisioner {
     current: watch::Sender<bool>,
     position: watch::Receiver<Position>,
     fleet: watch::Receiver<Arc<Fleet>>,
-    locked: watch::Receiver<HashSet<SiteId>>,
+    locked: watch::Receiver<HashMap<SiteId, PublicKey>>,
     board: Arc<Board<Held>>,
     logs: Logs,
     replicas: Vec<Replica>,

@@ -112,7 +112,7 @@ impl Provisioner {
 
     /// Asks all replicas at once, and says whether no site is left that they might unlock.
     async fn unlock(self: &Arc<Self>) -> bool {
-        let sites: Vec<SiteId> = self.locked.borrow().iter().copied().collect();
+        let sites: Vec<SiteId> = self.locked.borrow().keys().copied().collect();
         let mut asked: FuturesUnordered<_> =
             self.replicas.iter().map(|it| self.ask(it, &sites)).collect();
         while !self.locked.borrow().is_empty() {

@@ -109,10 +109,10 @@ impl World {
             acme: None,
             heir_of: None,
             epoch: 0,
+            file_key: self.root.derive("files", &[]),
             record_key,
         }];
-        let file_key = self.root.derive("files", &[]);
-        Push { sites, remove: vec![], files: vec![], file_key, successor: None }
+        Push { sites, remove: vec![], files: vec![], successor: None }
     }
 
     async fn leases(&self, build: &str) -> Vec<Lease<Grant>> {
@@ -252,6 +252,12 @@ async fn a_replica_gets_the_keys_only_of_sites_whose_policy_accepts_it() {
     let world = World::start(Clock::host()).await;
     let site = world.site(0, "a.test");
     world.as_owner(0, &world.push(0, &site)).await.unwrap();
+    let mut other = world.site(0, "b.test");
+    other.0.policy.provisioner[0].identity.0.push(Digest::of(b"changed"));
+    world.as_owner(0, &world.push(0, &other)).await.unwrap();
+    let stranger = Credential::attested(world.attester(Role::Provisioner, "unknown"), None);
+    let refused = call(&world.connect(stranger).await, &replicas::Share(vec![])).await;
+    assert_eq!(refused.unwrap_err(), "no site here accepts this provisioner");
     for (build, shared) in [("good", 1), ("changed", 0)] {
         let replica = world
             .connect(Credential::attested(world.attester(Role::Provisioner, build), None))
@@ -330,4 +336,31 @@ async fn purges_outlive_a_lost_seal_and_a_lost_log_changes_the_caches_key() {
     store::Store::open(&world.folder.path().join("store.redb")).unwrap().commit(batch).unwrap();
     world.restart("second").await;
     assert_ne!(world.leases("good").await[0].secrets.edge.key, before.secrets.edge.key);
+}
+
+#[tokio::test]
+async fn a_push_that_skips_a_version_starts_the_purge_log_and_the_cache_afresh() {
+    let world = World::start(Clock::host()).await;
+    let (mut site, mut keys) = (world.site(0, "a.test"), Vec::new());
+    for version in [1, 2, 4] {
+        site.0.version = version;
+        world.as_owner(0, &world.push(0, &site)).await.unwrap();
+        keys.push(world.leases("good").await[0].secrets.edge.key.clone());
+    }
+    assert!(keys[0] == keys[1] && keys[1] != keys[2]);
+}
+
+#[tokio::test]
+async fn files_move_to_a_new_file_key_without_being_sent_again() {
+    let mut world = World::start(Clock::host()).await;
+    let (mut site, file) = (world.site(0, "a.test"), File::from(Bytes::from("rules")));
+    site.0.content.files.insert(file.digest());
+    world.as_owner(0, &Push { files: vec![file.clone()], ..world.push(0, &site) }).await.unwrap();
+    (site.0.version, site.0.content.files) = (2, Default::default());
+    let mut push = world.push(0, &site);
+    push.sites[0].file_key = Key::generate();
+    world.as_owner(0, &push).await.unwrap();
+    world.restart("first").await;
+    let previous = Fetch { previous: true, ..fetch(site.0.id()) };
+    assert_eq!(world.as_owner(0, &previous).await.unwrap().1, [file]);
 }

@@ -1,9 +1,11 @@
 //! The keys that derive from an owner's one secret, which itself never leaves their machine.
 
 use channel::Admitted;
+use notation::Format;
 use secret::{Key, PublicKey, Signer};
 use site::acme::Keys;
 use site::{Draft, SiteId};
+use tee::Policy;
 
 use crate::{Home, HomeError, OriginCa};
 
@@ -57,7 +59,8 @@ impl OwnerKeys {
         self.secret.derive("phoenix log reader", &[site.as_bytes()])
     }
 
-    pub(crate) fn file_key(&self, _to: &Admitted) -> Key {
-        self.secret.derive("phoenix file key", &[])
+    /// It depends on the policy, so a provisioner that was dropped cannot read later files.
+    pub(crate) fn file_key(&self, policy: &Policy, _to: &Admitted) -> Key {
+        self.secret.derive("phoenix file key", &[&Format::new("policy", 1).encode(policy)])
     }
 }

@@ -114,7 +114,6 @@ impl Session {
     pub async fn rotate(&self) -> Result<u64, SessionError> {
         let heir = OwnerKeys::heir(&self.home)?;
         let mut edit = Edit::start(self, &heir).await?;
-        edit.held_files.clear();
         edit.push.successor =
             Some((heir.public_key(), heir.signer().sign(SUCCESSION, &self.keys.public_key().0)));
         let present = edit.present();
@@ -159,7 +158,6 @@ impl<'a> Edit<'a> {
             sites: Vec::new(),
             remove: ledger.learn(&listing.sites),
             files: Vec::new(),
-            file_key: keys.file_key(&session.link.provisioner),
             successor: None,
         };
         let (listed, held_files) = (listing.sites, listing.files.into_iter().collect());
@@ -227,6 +225,7 @@ impl<'a> Edit<'a> {
             epoch: known.epoch,
             record_key: self.keys.record_key(id, known.epoch, &admitted),
             acme: self.keys.acme_keys(draft, &admitted),
+            file_key: self.keys.file_key(&site.policy, &admitted),
             heir_of,
         });
         self.signed.push(id);

@@ -58,8 +58,8 @@ impl Session {
     /// The sites that are not removed, by name. It refuses a store older than one that it has seen.
     pub async fn list(&self) -> Result<Vec<Listed>, SessionError> {
         let (Listing { mut sites, .. }, ledger) = (self.link.call(&List).await?, self.ledger()?);
-        sites.iter().try_for_each(|site| not_older(&ledger, site.id, site.version))?;
         sites.retain(|site| site.state != SiteState::Removed);
+        sites.iter().try_for_each(|site| not_older(&ledger, site.id, site.version))?;
         sites.sort_by_key(|site| site.summary.as_ref().map(|summary| summary.name.clone()));
         Ok(sites)
     }

@@ -228,6 +228,8 @@ impl<H> Reader<H> {
         }
         let mut kept = keep();
         kept.retain(|site| !posted.leases.contains_key(site));
+        let cause = "a replica lacks the site's keys, so its edges get no change to it";
+        withheld.extend(kept.iter().map(|&site| Problem { site, cause: cause.into() }));
         if starting {
             changes.present = Some(released.keys().chain(&kept).copied().collect());
         }
@@ -245,6 +247,11 @@ impl<H> Reader<H> {
     /// The client has given fresh evidence, and its leases run from then.
     pub fn audited(&self, at: Time) {
         self.audited.send_replace(Some(at));
+    }
+
+    /// Whether the client has said that it serves `revision`.
+    pub fn has_applied(&self, revision: u64) -> bool {
+        self.board.readers.borrow().get(&self.id).is_none_or(|it| it.revision >= revision)
     }
 
     async fn news(&self, revision: u64, audited: Option<Time>) {

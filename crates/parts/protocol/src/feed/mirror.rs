@@ -7,7 +7,7 @@ use std::sync::Arc;
 use clock::Time;
 use site::{Files, SiteId, VerifiedSite};
 
-use super::{Changes, Lease, Problem, Terms, Watch};
+use super::{Changes, Lease, Problem, Purges, Terms, Watch};
 
 /// What a client has accepted. It outlives connections, and so does its memory of versions.
 #[derive(Debug)]
@@ -136,9 +136,7 @@ impl<S> Mirror<S> {
             Some(&seen) if version < seen => Err(format!(
                 "version {version} is older than version {seen}, which was seen before"
             )),
-            _ if self.leases.get(&site).is_some_and(forgets) => {
-                Err("the purge log is shorter than one that was seen before".to_owned())
-            }
+            _ if self.leases.get(&site).is_some_and(forgets) => Err(Purges::FORGOTTEN.to_owned()),
             _ => accept(&lease.site, lease.end),
         };
         let lease = Lease { end: end.map_err(|cause| self.refuse(site, cause)).ok()?, ..lease };

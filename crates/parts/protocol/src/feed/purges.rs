@@ -18,6 +18,10 @@ const MAX_COUNT: usize = 10_000;
 const MAX_BYTES: usize = 1 << 20;
 
 impl Purges {
+    /// Why a log that [`forgets`](Self::forgets) is refused.
+    pub const FORGOTTEN: &str =
+        "the purge log is shorter than one that was seen before; push the site again";
+
     pub fn latest(&self) -> u64 {
         self.list.last().map_or(self.floor, |purge| purge.number)
     }

@@ -139,6 +139,15 @@ impl Edits {
 
     pub fn apply(&self, headers: &mut HeaderMap) {
         for (name, edit) in &self.0 {
+            // CGI and PHP read `x_user` as `x-user`, so a visitor's must not stand in for it.
+            let dashed = |byte| if byte == b'_' { b'-' } else { byte };
+            let alias = |other: &&HeaderName| {
+                *other != name
+                    && other.as_str().bytes().map(dashed).eq(name.as_str().bytes().map(dashed))
+            };
+            while let Some(alias) = headers.keys().find(alias).cloned() {
+                headers.remove(alias);
+            }
             // A map fails only past 32,768 fields, far more than any head may have.
             match edit {
                 Edit::Remove => drop(headers.remove(name)),
@@ -277,6 +286,7 @@ mod tests {
         assert_eq!((plan.bypass, plan.ttl), (true, Ttl::Forced(Duration::from_secs(60))));
         assert_eq!((plan.compress, plan.answer), (&[Encoding::Gzip][..], None));
         let mut headers = HeaderMap::new();
+        headers.insert("x_b", HeaderValue::from_static("forged"));
         plan.response_headers.apply(&mut headers);
         assert_eq!(format!("{headers:?}"), r#"{"x-b": "192.0.2.7"}"#);
     }

@@ -41,8 +41,8 @@ pub(crate) struct Registry {
     files: std::cell::RefCell<Files>,
     board: Arc<Board<Held>>,
     pub(crate) fleet: watch::Sender<Arc<Fleet>>,
-    /// The sites whose keys this replica lacks.
-    pub(crate) locked: watch::Sender<HashSet<SiteId>>,
+    /// The sites whose keys this replica lacks, with their owners.
+    pub(crate) locked: watch::Sender<HashMap<SiteId, PublicKey>>,
     pub(crate) position: watch::Sender<Position>,
 }
 
@@ -246,7 +246,11 @@ impl Registry {
         let lacks = |row: &Row| row.keys.is_some_and(|name| !self.keys.contains_key(&name));
         self.board.post(|posted| {
             self.locked.send_replace(
-                self.rows.iter().filter(|(_, row)| lacks(row)).map(|(&id, _)| id).collect(),
+                self.rows
+                    .iter()
+                    .filter(|(_, row)| lacks(row))
+                    .map(|(&id, row)| (id, row.owner))
+                    .collect(),
             );
             posted.retain(|id, _| !sites.contains(id));
             posted.extend(leases);

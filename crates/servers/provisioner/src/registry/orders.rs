@@ -58,10 +58,15 @@ impl Registry {
         let (fleet, mut change) = (self.fleet.borrow(), Change::default());
         match fleet.edges.get(&edge.name) {
             Some(known) if known == edge => {}
-            None if fleet.edges.len() >= MAX_EDGES => {
-                return Err(RegistryError::Limit("a fleet has at most 100,000 edges"));
+            _ if fleet.edges.len() + fleet.former.len() >= MAX_EDGES => {
+                return Err(RegistryError::Limit(
+                    "a fleet has records of at most 100,000 edges and their earlier builds",
+                ));
             }
-            _ => Entry::Edge(edge.clone()).put(&mut change.batch),
+            known => {
+                known.into_iter().for_each(|old| Entry::Former(old.clone()).put(&mut change.batch));
+                Entry::Edge(edge.clone()).put(&mut change.batch);
+            }
         }
         Ok(change)
     }
@@ -74,7 +79,8 @@ impl Registry {
     /// For each site that is placed on a revoked edge: new managed keys, a new key for the edges,
     /// which also ends their tickets, and a notice for the owner of an uploaded key.
     fn replace_secrets(&self, fleet: &Fleet, what: &Revocation, batch: &mut Batch) -> usize {
-        let edges: Vec<&Edge> = fleet.edges.values().filter(|edge| what.covers(edge)).collect();
+        let edges: Vec<&Edge> =
+            fleet.edges.values().chain(&fleet.former).filter(|edge| what.covers(edge)).collect();
         let mut touched = 0;
         for (&id, row) in self.rows.iter().filter(|(_, row)| row.keys.is_some()) {
             let placed = edges.iter().any(|edge| fleet.places(&row.owner, &edge.labels));

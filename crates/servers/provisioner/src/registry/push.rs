@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
+use protocol::feed::Purges;
 use protocol::provisioner::{Fetch, Listed, Listing, Push, Pushed, SUCCESSION, SiteState};
 use secret::{Digest, Key, PublicKey};
 use site::{Files, SiteId, SiteKey, VerifiedSite};
 
 use super::{Change, Registry, RegistryError, held};
 use crate::fleet::Entry;
-use crate::record::{self, RECORD, ROW, Record, Row, SiteKeys};
+use crate::record::{self, Annex, RECORD, ROW, Record, Row, SiteKeys};
 use crate::store::Table;
 
 /// A push on its way to a [`Change`].
@@ -16,18 +17,26 @@ struct Plan<'a> {
     push: &'a Push,
     change: Change,
     rows: HashMap<SiteId, Row>,
-    written_files: HashSet<Digest>,
+    /// The names of the files that need not be written.
+    stored_files: HashSet<Digest>,
 }
 
 impl Registry {
     pub(crate) fn list(&self, owner: &PublicKey) -> Listing {
         let owned = self.rows.iter().filter(|(_, row)| row.owner == *owner);
         let sites = owned.map(|(&id, row)| self.listed(id, row)).collect();
-        let files: HashSet<Digest> = self.board.look(|leases| {
+        Listing { sites, files: self.open_files(owner).into_keys().collect() }
+    }
+
+    fn open_files(&self, owner: &PublicKey) -> Files {
+        let mut files = Files::new();
+        self.board.look(|leases| {
             let owned = leases.values().filter(|lease| lease.site.owner == *owner);
-            owned.flat_map(|lease| lease.site.files().keys().copied()).collect()
+            for (digest, file) in owned.flat_map(|lease| lease.site.files()) {
+                files.entry(*digest).or_insert_with(|| file.clone());
+            }
         });
-        Listing { sites, files: files.into_iter().collect() }
+        files
     }
 
     pub(super) fn listed(&self, id: SiteId, row: &Row) -> Listed {
@@ -62,7 +71,12 @@ impl Registry {
             push,
             change: Change::default(),
             rows: HashMap::new(),
-            written_files: HashSet::new(),
+            stored_files: self.board.look(|open| {
+                let rows = open.keys().filter_map(|id| self.rows.get(id));
+                rows.filter(|row| row.owner == *caller)
+                    .flat_map(|row| row.files.iter().copied())
+                    .collect()
+            }),
         };
         let owner = self.succession(caller, &mut plan)?;
         for &id in &push.remove {
@@ -76,13 +90,11 @@ impl Registry {
             plan.change.batch.delete(Table::Managed, id.as_bytes());
             plan.rows.insert(id, row);
         }
-        let sent: Files = push.files.iter().map(|file| (file.digest(), file.clone())).collect();
+        let mut files = self.open_files(caller);
+        files.extend(push.files.iter().map(|file| (file.digest(), file.clone())));
         let mut sites = Vec::new();
         for pushed in &push.sites {
-            let find = |digest: &Digest| {
-                sent.get(digest).cloned().or_else(|| self.file(&push.file_key, digest))
-            };
-            let site = pushed.site.clone().verify(find)?;
+            let site = pushed.site.clone().verify(|digest| files.get(digest).cloned())?;
             self.check(caller, &owner, &site)?;
             if pushed
                 .heir_of
@@ -90,7 +102,7 @@ impl Registry {
             {
                 return Err(RegistryError::NotYours);
             }
-            let row = self.store_site(&site, pushed, &sent, &mut plan)?;
+            let row = self.store_site(&site, pushed, &mut plan)?;
             if plan.rows.insert(site.id(), row).is_some() {
                 return Err(RegistryError::Repeated(site.name.clone()));
             }
@@ -149,10 +161,9 @@ impl Registry {
         &self,
         site: &VerifiedSite,
         pushed: &Pushed,
-        sent: &Files,
         plan: &mut Plan<'_>,
     ) -> Result<Row, RegistryError> {
-        let (id, file_key, batch) = (site.id(), &plan.push.file_key, &mut plan.change.batch);
+        let (id, file_key, batch) = (site.id(), &pushed.file_key, &mut plan.change.batch);
         let source = pushed.heir_of.unwrap_or(id);
         let (open, before) =
             (self.board.get(&source), self.record(source, Some(&pushed.record_key))?);
@@ -164,11 +175,17 @@ impl Registry {
             record: pushed.record_key.clone(),
             managed: Key::generate(),
         });
-        if kept.is_none() {
+        let went_back = self.has_gone_back(site);
+        if kept.is_none() || went_back {
             let mut annex = self.annex(source, &keys.record, open.as_ref())?;
+            if went_back {
+                annex.purges = Annex::new().purges;
+            }
             // Whoever had the old owner's key could have made purge keys.
             annex.delegates.retain(|_| source == id);
             held::put_annex(id, &keys, &annex, batch);
+        }
+        if kept.is_none() {
             let mut managed =
                 open.as_ref().map(|old| old.secrets.managed.clone()).unwrap_or_default();
             managed.replace_keys(false);
@@ -179,24 +196,22 @@ impl Registry {
         let older = before.iter().flat_map(|old| old.previous.iter().flat_map(|(_, keys)| keys));
         let known = before.iter().flat_map(|old| &old.keys).chain(older);
         let private = pair(site, pushed.keys.iter().chain(known).collect())?;
+        let known = before.iter().flat_map(|old| old.acme.iter().chain(&old.previous_acme));
+        let acme = pushed.acme.as_ref().map(|keys| keys.or_from(known));
+        let previous_acme = before.as_ref().and_then(|old| old.acme.clone());
+        let before = before.filter(|_| source == id);
+        let old = before.as_ref().and_then(|old| self.verify(old.site.clone(), &old.file_key).ok());
+        let mut needed = old.map(|old| old.files().clone()).unwrap_or_default();
+        needed.extend(site.files().clone());
         let mut files = Vec::new();
-        for (digest, file) in site.files() {
+        for (digest, file) in &needed {
             let name = record::file_name(file_key, digest);
-            if sent.contains_key(digest) && plan.written_files.insert(name) {
+            if plan.stored_files.insert(name) {
                 batch.put(Table::Files, &name.0, record::encrypt_file(file_key, file));
             }
             files.push(name);
         }
-        let known = before.iter().flat_map(|old| old.acme.iter().chain(&old.previous_acme));
-        let acme = pushed.acme.as_ref().map(|keys| keys.or_from(known));
-        let previous_acme = before.as_ref().and_then(|old| old.acme.clone());
-        let previous = before.filter(|_| source == id).map(|old| (old.site, old.keys));
-        if let Some(old) =
-            previous.as_ref().and_then(|(old, _)| self.verify(old.clone(), file_key).ok())
-        {
-            let only_old = old.files().keys().filter(|digest| !site.files().contains_key(digest));
-            files.extend(only_old.map(|digest| record::file_name(file_key, digest)));
-        }
+        let previous = before.map(|old| (old.site, old.keys));
         let record = Record {
             site: site.signed().clone(),
             keys: private,
@@ -213,6 +228,13 @@ impl Registry {
             keys: Some(keys.name()),
             record: RECORD.encrypt(&keys.record, id.as_bytes(), &record).into(),
         })
+    }
+
+    /// Whether the store may have lost purges of this site: it never saw the version before this
+    /// one, or a keyserver says so. A new log then starts the cache afresh.
+    fn has_gone_back(&self, site: &VerifiedSite) -> bool {
+        self.rows.get(&site.id()).is_some_and(|row| site.version - row.version > 1)
+            || self.board.problems(site.id()).iter().any(|cause| cause == Purges::FORGOTTEN)
     }
 
     /// Opens a record with the key that is held, or else with one that its owner has just given.

@@ -1,7 +1,8 @@
 //! A keyserver's link: it joins, reads leases, passes audits and delivers logs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use channel::{AttestedPeer, AttestedStream, Call, Nonce, Peer, Proof, Request, Response, Session};
 use clock::Time;
@@ -9,10 +10,9 @@ use manifest::Role;
 use parking_lot::Mutex;
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Changes, Lease, Reader, Watch, Withheld};
-use protocol::fleet::{Audit, Challenge, Edge, EdgeStatus, Join};
+use protocol::fleet::{Audit, Challenge, Edge, EdgeStatus, Join, Revocation};
 use protocol::logs::Append;
 use protocol::provisioner::{Grant, Holder};
-use secret::PublicKey;
 
 use crate::fleet::Fleet;
 use crate::registry::Held;
@@ -28,8 +28,6 @@ struct Standing {
     peer: AttestedPeer,
     audited: Time,
     edge: Edge,
-    /// Set if it takes the sites of one owner only.
-    owner: Option<PublicKey>,
 }
 
 struct Link<'a> {
@@ -41,6 +39,8 @@ struct Link<'a> {
     nonce: Mutex<Option<Nonce>>,
     reader: Reader<Held>,
 }
+
+const REVOKED_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) async fn serve(
     provisioner: &Arc<Provisioner>,
@@ -69,6 +69,7 @@ pub(super) async fn serve(
     tokio::select! {
         _ = channel::serve(stream, FRAME_LIMIT, |request| link.answer(request)) => {}
         _ = current.wait_for(|current| !current) => {}
+        () = link.stalls_while_revoked() => {}
     }
 }
 
@@ -92,7 +93,7 @@ impl Link<'_> {
 
     async fn join(&self, join: Join) -> Result<(), String> {
         join.check()?;
-        let Join { name, mut labels, owner } = join;
+        let Join { name, mut labels } = join;
         let (claims, token) = (self.peer.claims(), self.peer.key());
         let given =
             token.and_then(|token| self.provisioner.fleet.borrow().tokens.get(&token).cloned());
@@ -108,12 +109,14 @@ impl Link<'_> {
             hardware: claims.hardware.clone(),
             version: claims.release.as_ref().map(|release| release.version),
         };
-        if token.is_some() {
+        let is_revoked =
+            |token| self.provisioner.fleet.borrow().revocations.contains(&Revocation::Token(token));
+        if token.is_some_and(|token| !is_revoked(token)) {
             let edge = edge.clone();
             self.provisioner.change(move |registry| Ok((registry.enrol(&edge)?, ()))).await?;
         }
         let (peer, audited) = (self.peer.clone(), self.opened);
-        self.standing.lock().get_or_insert(Standing { peer, audited, edge, owner });
+        self.standing.lock().get_or_insert(Standing { peer, audited, edge });
         self.reader.audited(self.standing()?.audited);
         Ok(())
     }
@@ -124,9 +127,13 @@ impl Link<'_> {
             let standing = self.standing.lock();
             standing.as_ref().ok_or(Withheld::Elsewhere)?.release(provisioner, lease)
         };
-        let locked = || match provisioner.fleet.borrow().revocation_of(&edge) {
-            Some(_) => HashSet::new(),
-            None => provisioner.locked.borrow().clone(),
+        let locked = || {
+            let (fleet, locked) = (provisioner.fleet.borrow().clone(), provisioner.locked.borrow());
+            let placed = |owner| provisioner.is_owner(owner) && fleet.places(owner, &edge.labels);
+            let kept = locked
+                .iter()
+                .filter(|(_, owner)| placed(*owner) && fleet.revocation_of(&edge).is_none());
+            kept.map(|(&site, _)| site).collect()
         };
         let mut changes = self.reader.next_keeping(watch, release, locked).await;
         changes.draining = provisioner.fleet.borrow().drained.contains(&edge.name);
@@ -165,6 +172,19 @@ impl Link<'_> {
         provisioner.on_disk(move |this| Ok(this.logs.append(&blocks)?)).await
     }
 
+    /// A revoked edge stays connected to be told so, but may not keep others' changes waiting.
+    async fn stalls_while_revoked(&self) {
+        loop {
+            let revision = self.provisioner.board.revision();
+            tokio::time::sleep(REVOKED_PATIENCE).await;
+            let revoked =
+                |it: Standing| self.provisioner.fleet.borrow().revocation_of(&it.edge).is_some();
+            if !self.reader.has_applied(revision) && self.standing().is_ok_and(revoked) {
+                return;
+            }
+        }
+    }
+
     fn standing(&self) -> Result<Standing, &'static str> {
         self.standing.lock().clone().ok_or("join first")
     }
@@ -178,8 +198,7 @@ impl Standing {
         lease: &Lease<Held>,
     ) -> Result<Arc<Grant>, Withheld> {
         let (fleet, site) = (provisioner.fleet.borrow(), &lease.site);
-        if self.owner.is_some_and(|owner| owner != site.owner)
-            || !fleet.places(&site.owner, &self.edge.labels)
+        if !fleet.places(&site.owner, &self.edge.labels)
             || fleet.revocation_of(&self.edge).is_some()
         {
             return Err(Withheld::Elsewhere);
@@ -220,7 +239,7 @@ impl Conclaves {
         holding.map(|standing| standing.holder(lease)).collect()
     }
 
-    /// Every edge that has ever joined. One edge may have a keyserver for each of its owners.
+    /// Every edge that has ever joined.
     pub(super) fn survey(&self, provisioner: &Provisioner, fleet: &Fleet) -> Vec<EdgeStatus> {
         let status = |edge: &Edge| EdgeStatus {
             edge: edge.clone(),

@@ -25,6 +25,13 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream, peer: Peer) {
     match peer {
         Peer::Attested(peer) if peer.role() == Role::Provisioner => {
+            let now = provisioner.clock.now();
+            if !provisioner
+                .board
+                .look(|all| all.values().any(|it| peer.admit(&it.site.policy, now).is_ok()))
+            {
+                return refuse(stream, "no site here accepts this provisioner").await;
+            }
             provisioner.serve_replica(stream, peer).await;
         }
         Peer::Attested(keyserver) => conclave::serve(provisioner, stream, keyserver).await,
@@ -61,7 +68,6 @@ impl Provisioner {
     fn knows(&self, key: &PublicKey) -> bool {
         self.is_owner(key)
             || self.settings.operator == Some(*key)
-            || self.fleet.borrow().tokens.contains_key(key)
             || self.board.look(|all| all.values().any(|site| may_purge(site, key)))
     }
 

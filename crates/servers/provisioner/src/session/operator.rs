@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use channel::{Call, Request, Response};
-use protocol::fleet::{CheckUpgrade, FleetStatus, Order, Placement, Survey};
+use protocol::fleet::{CheckUpgrade, FleetStatus, Order, Survey};
 use secret::PublicKey;
 use tee::{Policy, Rule};
 
 use crate::Provisioner;
 
-pub(super) const METHODS: [&str; 4] =
-    [Order::METHOD, Survey::METHOD, CheckUpgrade::METHOD, Placement::METHOD];
+pub(super) const METHODS: [&str; 3] = [Order::METHOD, Survey::METHOD, CheckUpgrade::METHOD];
 
 pub(super) async fn answer(
     provisioner: &Arc<Provisioner>,
@@ -19,7 +18,6 @@ pub(super) async fn answer(
     request: Request,
 ) -> Response {
     match request.method() {
-        Placement::METHOD => request.answer(|call| placement(provisioner, &caller, call)).await,
         _ if provisioner.settings.operator != Some(caller) => {
             Response::failure(format!("{caller} is not this provisioner's `operator_key`"))
         }
@@ -47,28 +45,6 @@ impl Provisioner {
             sites,
         })
     }
-}
-
-/// For whoever has a join token: the owners and domains that an edge with it would serve.
-async fn placement(
-    provisioner: &Provisioner,
-    token: &PublicKey,
-    Placement { mut labels, after }: Placement,
-) -> Result<<Placement as Call>::Reply, String> {
-    let _ = tokio::time::timeout(Placement::PATIENCE, provisioner.board.changed_since(after)).await;
-    let (fleet, revision) = (provisioner.fleet.borrow().clone(), provisioner.board.revision());
-    labels.extend_from_slice(fleet.tokens.get(token).ok_or("this key is not a join token")?);
-    let mut owners = BTreeMap::<_, Vec<_>>::new();
-    provisioner.board.look(|leases| {
-        let sites = leases.values().map(|lease| &lease.site);
-        for site in
-            sites.filter(|it| fleet.places(&it.owner, &labels) && fleet.ungranted(it).is_none())
-        {
-            owners.entry(site.owner).or_default().extend(site.content.domains.iter().cloned());
-        }
-    });
-    owners.values_mut().for_each(|domains| domains.sort());
-    Ok((revision, owners))
 }
 
 /// The sites whose policies do not name every one of these builds.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use channel::{Call, Request, Response};
 use notation::Domain;
-use protocol::feed::Lease;
+use protocol::feed::{Lease, Problem};
 use protocol::provisioner::{
     Await, ChangeDelegates, Fetch, Find, List, LogPage, Peers, PurgeCache, Push, ReadLog,
     SiteStatus, Status,
@@ -32,9 +32,7 @@ pub(super) async fn answer(
         Await::METHOD => {
             let wait = async |call: Await| {
                 let mut outcome = provisioner.await_here(call).await?;
-                outcome
-                    .problems
-                    .retain(|problem| owned(provisioner, &caller, problem.site).is_ok());
+                outcome.problems.retain_mut(|problem| may_see(provisioner, &caller, problem));
                 Ok(outcome)
             };
             request.answer(wait).await
@@ -72,6 +70,18 @@ pub(super) async fn answer(
         }
         ReadLog::METHOD => request.answer(|call| read_log(provisioner, &caller, call)).await,
         _ => request.unknown(),
+    }
+}
+
+/// A cause may quote the site, so a purge key learns only that there is one.
+fn may_see(provisioner: &Provisioner, caller: &PublicKey, problem: &mut Problem) -> bool {
+    match provisioner.board.get(&problem.site) {
+        Some(lease) if lease.site.owner == *caller => true,
+        Some(lease) => {
+            problem.cause = "the site's owner can see why in `site status`".into();
+            may_purge(&lease, caller)
+        }
+        None => provisioner.locked.borrow().get(&problem.site) == Some(caller),
     }
 }
 
