@@ -1,6 +1,6 @@
 //! Signed time, by Roughtime (RFC 10049).
 //!
-//! [`follow`] returns a clock that a quorum of time servers keeps in bounds, and [`Server`] is such
+//! [`follow()`] returns a clock that a quorum of time servers keeps in bounds, and [`Server`] is such
 //! a server. [`Table`] is the operator's `[time]`. [`Query`] is one exchange, with no I/O.
 
 mod follow;
