@@ -70,11 +70,13 @@ fn a_server_answers_whatever_its_clock_has_done_and_with_less_than_it_was_sent()
 #[test]
 fn a_replayed_reply_is_refused_even_with_the_new_nonce_written_in() {
     let (mut server, _) = server_and_query();
-    let [old, new] = [1, 2].map(|nonce| Query::new(server.public_key(), [nonce; 32]));
+    // No two bytes of a nonce are alike, so the search cannot begin in the signature before it.
+    let nonces = [*b"abcdefghijklmnopqrstuvwxyz012345", *b"ABCDEFGHIJKLMNOPQRSTUVWXYZ6789+/"];
+    let [old, new] = nonces.map(|nonce| Query::new(server.public_key(), nonce));
     let mut reply = server.answer(old.packet(), NOW).unwrap();
     assert_eq!(new.check(&reply), Err(ReplyError::Replayed));
-    let nonce = reply.windows(32).position(|bytes| bytes == [1; 32]).unwrap();
-    reply[nonce..nonce + 32].fill(2);
+    let at = reply.windows(32).position(|bytes| bytes == nonces[0]).unwrap();
+    reply[at..at + 32].copy_from_slice(&nonces[1]);
     assert_eq!(new.check(&reply), Err(ReplyError::Replayed));
 }
 
