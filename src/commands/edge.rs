@@ -60,19 +60,23 @@ fn membership(
     file: &ConfigFile,
     mut edge: edge::Settings,
 ) -> Result<(edge::Settings, keyserver::Settings), ConfigError> {
-    let source = |provisioners: &Spanned<List<String>>, token: &JoinToken| {
+    let source = |provisioners: &Spanned<List<String>>, token: &JoinToken, domains| {
         let addresses = listen::resolve(provisioners.get_ref())
             .map_err(|e| file.error(provisioners.span(), e))?;
-        Ok(keyserver::Source { addresses, token: Some(token.clone()) })
+        Ok(keyserver::Source { addresses, token: Some(token.clone()), domains })
     };
     let (Some(provisioners), Some(token)) = (&edge.provisioners, &edge.join_token) else {
         let cause = "[edge] needs `provisioners`, and a `join_token` from `phoenix fleet token`";
         return Err(ConfigError::in_file(file.path(), cause));
     };
-    let others =
-        edge.other_fleets.iter().map(|other| source(&other.provisioners, &other.join_token));
-    let sources =
-        [source(provisioners, token)].into_iter().chain(others).collect::<Result<_, _>>()?;
+    let others = edge
+        .other_fleets
+        .iter()
+        .map(|other| source(&other.provisioners, &other.join_token, other.domains.to_vec()));
+    let sources = [source(provisioners, token, Vec::new())]
+        .into_iter()
+        .chain(others)
+        .collect::<Result<_, _>>()?;
     let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let join =
         Join { name: edge.name.take().unwrap_or_else(own_name), labels: edge.labels.to_vec() };

@@ -8,6 +8,7 @@ use owner::Link;
 use protocol::fleet::{
     Admission, CheckUpgrade, EdgeStatus, FleetStatus, JoinToken, Order, Revocation, Survey, word,
 };
+use protocol::provisioner::Listed;
 use secret::{Digest, PublicKey};
 use serde_json::json;
 
@@ -109,7 +110,10 @@ pub(crate) async fn run(
             (Order::Withdraw(owner, domain), "withdrawn".into())
         }
         Command::Admit { owner, domain, label, sites, .. } => (
-            Order::Admit(owner, Admission { domains: domain, labels: label, sites }),
+            Order::Admit(
+                owner,
+                Admission { domains: domain, labels: label, sites, ..Admission::default() },
+            ),
             format!("admitted {owner}"),
         ),
         Command::Drain { edge, undo } => {
@@ -191,12 +195,17 @@ async fn status(link: &Link, json: bool) -> Result<(), Failure> {
             edge["audited"] = it.audited.map(|time| time.to_string()).into();
             edge
         };
+        let site = |it: &Listed| {
+            let mut site = describe(it);
+            site["traffic"] = json!(fleet.traffic.get(&it.id).copied().unwrap_or_default());
+            site
+        };
         return print_json(&json!({
             "replicas": replicas,
             "replicas_cut_off": cut_off,
             "edges": fleet.edges.iter().map(edge).collect::<Vec<_>>(),
             "owners": fleet.owners,
-            "sites": fleet.sites.iter().map(describe).collect::<Vec<_>>(),
+            "sites": fleet.sites.iter().map(site).collect::<Vec<_>>(),
             "revocations": fleet.revocations,
         }));
     }

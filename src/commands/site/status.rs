@@ -3,6 +3,7 @@
 use notation::printable;
 use protocol::provisioner::{Listed, Status};
 use serde_json::{Value, json};
+use site::acme::Sharing;
 
 use super::OneSite;
 use crate::failure::Failure;
@@ -33,12 +34,17 @@ pub(super) async fn status(
     let listed = session.list().await?.into_iter().find(|site| site.id == id);
     let listed = listed.ok_or_else(|| Failure::new(format!("{domain} was just removed")))?;
     let (mut holders, mut problems, mut acme) = (Vec::new(), Vec::new(), None);
+    let mut shared = None::<Sharing>;
     for status in session.link().call_all(&Status(id)).await? {
+        // A replica that lacks another owner's site knows less of the group.
+        shared = shared.into_iter().chain(status.shared).min_by_key(|it| it.unsigned.len());
         acme = acme.or(status.acme);
         holders.extend(status.holders);
         problems.extend(status.problems);
     }
     problems.extend(acme.as_ref().and_then(|it| it.failure.as_ref()).map(ToString::to_string));
+    let of_group = shared.as_ref().and_then(|it| it.certificate.as_ref()?.failure.as_ref());
+    problems.extend(of_group.map(|failure| format!("for the shared certificate, {failure}")));
     holders.sort_by(|a, b| a.edge.cmp(&b.edge));
     problems.sort();
     problems.dedup();
@@ -53,6 +59,11 @@ pub(super) async fn status(
         (report["edges"], report["problems"]) =
             (holders.iter().map(holder).collect(), problems.into());
         report["acme"] = acme.as_ref().map(managed).into();
+        let sharing = |it: &Sharing| {
+            let certificate = it.certificate.as_ref().map(managed);
+            json!({ "unsigned": it.unsigned, "served": it.served, "acme": certificate })
+        };
+        report["shared"] = shared.as_ref().map(sharing).into();
         return print_json(&report);
     }
     let line = |label: &str, text: String| print(format!("{label:<13}{}", printable(&text)));
@@ -67,6 +78,7 @@ pub(super) async fn status(
             .for_each(|it| line("certificate", format!("{} until {}", it.kind, it.expires)));
     }
     acme.iter().for_each(|it| line("certificate", it.to_string()));
+    shared.iter().for_each(|it| line("shared", it.to_string()));
     for it in &holders {
         line(
             "edge",

@@ -56,7 +56,7 @@ impl Machine {
         // The push comes first, so that the edge never serves what an earlier run left.
         let pushed = publisher.push(config.sites).await?;
         let keyserver = keyserver::Settings {
-            sources: vec![keyserver::Source { addresses, token: None }],
+            sources: vec![keyserver::Source { addresses, token: None, domains: Vec::new() }],
             join: Join { name: "localhost".into(), ..Join::default() },
         };
         let front = Front::start(&host, state, listeners, config.edge, &keyserver).await?;

@@ -4,11 +4,12 @@
 //! A provisioner keeps a [`Record`] for each site, asks it whether anything [is
 //! due](Record::is_due), and then calls [`tend()`]. `record/` makes the decisions, with no I/O.
 //! `order.rs` is one order, `account.rs` all else that is said to the CA, and `dns/` publishes TXT
-//! records.
+//! records. A [`Group`] of owners' sites has one record, as if it were one site.
 
 mod account;
 mod dns;
 mod error;
+mod group;
 mod https;
 mod order;
 mod outside;
@@ -17,6 +18,7 @@ mod record;
 mod tend;
 
 pub use dns::check_update_reply;
+pub use group::Group;
 pub use outside::Outside;
 pub use record::Record;
-pub use tend::{Keeper, Outcome, tend};
+pub use tend::{Applicant, Keeper, Outcome, tend};

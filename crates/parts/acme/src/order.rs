@@ -55,13 +55,13 @@ impl Order {
     }
 
     /// Picks for each name the first kind of challenge that has not `failed` for it, and returns
-    /// what must be in place before [`validate`](Self::validate).
-    pub(crate) async fn choose(
+    /// what must be in place before [`validate`](Self::validate). `settings` gives each name's.
+    pub(crate) async fn choose<'a>(
         &mut self,
-        acme: &Acme,
+        settings: impl Fn(&Domain) -> &'a Acme,
         domains: &[Domain],
         failed: &[(Domain, ChallengeKind)],
-    ) -> Result<(Proofs, Vec<Txt>), Error> {
+    ) -> Result<(Proofs, Vec<(Domain, Txt)>), Error> {
         if self.inner.state().authorizations.len() > domains.len() {
             return Err("the CA asks for more proofs than there are names".into());
         }
@@ -80,6 +80,7 @@ impl Order {
                 authorization.challenges.iter().any(|offered| offered.r#type == type_of(kind))
                     && !failed.contains(&(domain.clone(), kind))
             };
+            let acme = settings(&domain);
             let kind = acme.challenges_for(&domain).find(usable);
             let kind =
                 kind.ok_or_else(|| format!("the CA offers no usable challenge for {domain}"))?;
@@ -88,12 +89,10 @@ impl Order {
             match kind {
                 ChallengeKind::Http => proofs.add_http(&domain, &challenge.token, &answer)?,
                 ChallengeKind::TlsAlpn => proofs.add_tls_alpn(&domain, &answer)?,
-                ChallengeKind::Dns => {
-                    records.extend((acme.dns.iter()).map(|dns| Txt {
-                        name: dns.record_name(&domain),
-                        value: answer.dns_value(),
-                    }))
-                }
+                ChallengeKind::Dns => records.extend(acme.dns.iter().map(|dns| {
+                    let txt = Txt { name: dns.record_name(&domain), value: answer.dns_value() };
+                    (domain.clone(), txt)
+                })),
             }
             self.chosen.push((domain, kind));
         }

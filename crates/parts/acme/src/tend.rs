@@ -8,14 +8,26 @@ use site::acme::{Acme, ChallengeKind, Keys};
 use site::{Chain, Site, SiteKey};
 use tokio::time::sleep;
 
-use crate::Outside;
 use crate::account::{Account, Authority};
-use crate::dns::{self, Action, Txt};
+use crate::dns::{self, Action};
 use crate::error::Error;
 use crate::https::Https;
 use crate::order::Order;
 use crate::proofs::Proofs;
 use crate::record::{CLAIM, Issued, Record, Task};
+use crate::{Group, Outside};
+
+/// Whom a record is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Applicant<'a> {
+    pub site: &'a Site,
+    /// They came with this version of `site`.
+    pub keys: Option<&'a Keys>,
+    /// The group that `site` stands for.
+    pub group: Option<&'a Group>,
+    /// The site has a shared certificate, and so for now needs only an account of its own.
+    pub in_reserve: bool,
+}
 
 /// Where one site's [`Record`] is kept.
 pub trait Keeper: Sync {
@@ -46,6 +58,7 @@ struct Job<'a, K> {
     keeper: &'a K,
     site: &'a Site,
     keys: Option<&'a Keys>,
+    group: Option<&'a Group>,
     outside: &'a Outside,
     holder: u64,
 }
@@ -54,27 +67,27 @@ struct Job<'a, K> {
 const DEADLINE: Duration = Duration::from_secs(2 * 3600);
 const SAVE_TRIES: u32 = 10;
 
-/// `keys` came with this version of `site`. The error is the keeper's, and quotes no CA.
+/// The error is the keeper's, and quotes no CA.
 pub async fn tend(
     keeper: &impl Keeper,
-    site: &Site,
-    keys: Option<&Keys>,
+    Applicant { site, keys, group, in_reserve }: Applicant<'_>,
     outside: &Outside,
 ) -> Result<Outcome, String> {
     let clock = &outside.clock;
     let (holder, version, now) = (u64::from_be_bytes(secret::random()), site.version, clock.now());
     let claim = move |site: &Site, record: &mut Record| {
-        (site.version == version).then(|| record.claim(site, holder, now)).flatten()
+        (site.version == version).then(|| record.claim(site, in_reserve, holder, now)).flatten()
     };
     let (Some(task), _) = keeper.change(claim).await? else { return Ok(Outcome::Unchanged) };
-    let job = Job { keeper, site, keys, outside, holder };
+    let job = Job { keeper, site, keys, group, outside, holder };
     let ca = match &task {
-        Task::Order => site.content.acme.as_ref().map_or(&[][..], |acme| &acme.ca),
+        Task::Register | Task::Order => site.content.acme.as_ref().map_or(&[][..], |acme| &acme.ca),
         Task::Ask(issued) | Task::Revoke(issued) => &issued.account.ca,
     };
     let https = Https::new(ca, outside);
     let work = async {
         match &task {
+            Task::Register => job.register(&https).await,
             Task::Order => job.obtain(&https).await,
             Task::Ask(issued) => job.ask(&https, issued).await,
             Task::Revoke(issued) => job.revoke(&https, issued).await,
@@ -93,9 +106,22 @@ pub async fn tend(
 }
 
 impl<K: Keeper> Job<'_, K> {
-    async fn obtain(&self, https: &Https) -> Result<Outcome, Error> {
+    fn settings(&self) -> Result<(&Acme, &Keys), &'static str> {
         let acme = self.site.content.acme.as_ref();
-        let (acme, keys) = acme.zip(self.keys).ok_or("the account's key is missing; push again")?;
+        acme.zip(self.keys).ok_or("the account's key is missing; push again")
+    }
+
+    async fn register(&self, https: &Https) -> Result<Outcome, Error> {
+        let (acme, keys) = self.settings()?;
+        let account = Authority::open(https, &acme.directory).await?.register(acme, keys).await?;
+        self.finish(move |record| record.registered(account.clone())).await?;
+        Ok(Outcome::Unchanged)
+    }
+
+    async fn obtain(&self, https: &Https) -> Result<Outcome, Error> {
+        let (acme, keys) = self.settings()?;
+        let prover =
+            |name: &Domain| self.group.and_then(|it| it.prover(name)).unwrap_or((acme, keys));
         let authority = Authority::open(https, &acme.directory).await?;
         let account = authority.register(acme, keys).await?;
         // Kept at once, so that the owner can write a CAA record before any order succeeds.
@@ -114,7 +140,7 @@ impl<K: Keeper> Job<'_, K> {
         let order = loop {
             let attempt = async {
                 let mut order = Order::place(&session, acme, domains, replaces.clone()).await?;
-                self.prove(&mut order, acme, keys, &mut failed).await.map(|()| order)
+                self.prove(&mut order, &prover, &mut failed).await.map(|()| order)
             };
             let error = match attempt.await {
                 Ok(order) => break order,
@@ -122,7 +148,8 @@ impl<K: Keeper> Job<'_, K> {
             };
             causes.push(error.to_string());
             let has_other = |(domain, _): &(Domain, _)| {
-                acme.challenges_for(domain).any(|kind| !failed.contains(&(domain.clone(), kind)))
+                let mut kinds = prover(domain).0.challenges_for(domain);
+                kinds.any(|kind| !failed.contains(&(domain.clone(), kind)))
             };
             let hopeful = matches!(error, Error::Validation(_)) && failed.iter().all(has_other);
             if !hopeful || causes.len() >= acme.challenges.len() {
@@ -133,31 +160,34 @@ impl<K: Keeper> Job<'_, K> {
         self.keep(&authority, account, issued).await
     }
 
-    async fn prove(
+    /// `prover` gives the settings and the secrets by which a name is proved.
+    async fn prove<'a>(
         &self,
         order: &mut Order,
-        acme: &Acme,
-        keys: &Keys,
+        prover: &(dyn Fn(&Domain) -> (&'a Acme, &'a Keys) + Sync),
         failed: &mut Vec<(Domain, ChallengeKind)>,
     ) -> Result<(), Error> {
-        let (proofs, records) = order.choose(acme, &self.site.content.domains, failed).await?;
+        let domains = &self.site.content.domains;
+        let (proofs, records) = order.choose(|name| prover(name).0, domains, failed).await?;
         if proofs != Proofs::default() {
             let ((), change) = self.change(move |record| record.proofs = proofs.clone()).await?;
             self.keeper.await_edges(change).await?;
         }
-        let mut sent: &[Txt] = &[];
+        let mut sent = &records[..0];
         let validated = async {
-            for (index, record) in records.iter().enumerate() {
+            let mut wait = Duration::ZERO;
+            for (index, (name, record)) in records.iter().enumerate() {
+                let (acme, keys) = prover(name);
                 sent = &records[..=index];
                 dns::change(acme, &keys.secrets.dns, Action::Present, record, self.outside).await?;
+                wait = wait.max(acme.dns.as_ref().map_or(wait, |dns| dns.wait.0));
             }
-            if let Some(dns) = acme.dns.as_ref().filter(|_| !records.is_empty()) {
-                sleep(dns.wait.0).await;
-            }
+            sleep(wait).await;
             order.validate(failed).await
         };
         let validated = validated.await;
-        for record in sent {
+        for (name, record) in sent {
+            let (acme, keys) = prover(name);
             // A record that stays behind proves nothing to anyone else.
             let _ =
                 dns::change(acme, &keys.secrets.dns, Action::CleanUp, record, self.outside).await;

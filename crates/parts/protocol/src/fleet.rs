@@ -9,9 +9,11 @@ use notation::Domain;
 use secret::{Digest, Key, PublicKey, Secret, Signer};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use site::SiteId;
 use tee::{PlatformKind, Policy};
 
 use crate::provisioner::Listed;
+use crate::traffic::Traffic;
 
 /// A keyserver's first call. Its join token is the identity key that it proved on the channel.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +59,9 @@ pub struct Admission {
     pub labels: Vec<String>,
     /// The most sites that the owner may have.
     pub sites: Option<usize>,
+    /// What `labels` were before, while the owner had sites. Those edges have held their keys.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_labels: Vec<Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +101,9 @@ pub struct FleetStatus {
     pub owners: BTreeMap<PublicKey, Admission>,
     pub revocations: Vec<Revocation>,
     pub sites: Vec<Listed>,
+    /// What edges have reported to the replica since it started.
+    #[serde(default)]
+    pub traffic: BTreeMap<SiteId, Traffic>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -169,8 +177,12 @@ impl<'de> Deserialize<'de> for JoinToken {
 }
 
 impl FleetStatus {
-    /// Adds the edges that are connected to another replica. All else stays this one's view.
+    /// Adds the edges that are connected to another replica, and their traffic. All else stays
+    /// this one's view.
     pub fn merge(mut self, other: Self) -> Self {
+        for (site, traffic) in other.traffic {
+            self.traffic.entry(site).or_default().add(traffic);
+        }
         for there in other.edges {
             match self.edges.iter_mut().find(|here| here.edge.name == there.edge.name) {
                 Some(here) if here.audited < there.audited => *here = there,

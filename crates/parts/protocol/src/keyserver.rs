@@ -18,6 +18,7 @@ use site::{KeyId, SiteId, VerifiedSite};
 use crate::FRAME_LIMIT;
 use crate::feed::{Applied, Lease, Mirror, Problem, Purges, Watch};
 use crate::logs::{Courier, Log};
+use crate::traffic::Report;
 
 /// An edge's link to its keyserver. Clones share it, and it reconnects by itself.
 #[derive(Clone, Debug)]
@@ -111,6 +112,11 @@ impl Keyserver {
         Ok(self.0.call(&call, SIGN_DEADLINE).await?.into_vec())
     }
 
+    /// The keyserver has a deadline of its own for the next hop.
+    pub async fn report(&self, traffic: &Report) -> Result<(), CallError> {
+        self.0.call(traffic, 2 * Report::DEADLINE).await
+    }
+
     /// A link carries at most one watch.
     pub fn sites(&self) -> SiteWatch {
         SiteWatch {
@@ -165,6 +171,11 @@ impl SiteWatch {
             }
         }
         all
+    }
+
+    /// The keyserver that it follows.
+    pub fn keyserver(&self) -> Keyserver {
+        Keyserver(self.client.clone())
     }
 
     /// Whoever writes to the sites' logs must also run this.

@@ -9,6 +9,7 @@ pub mod fleet;
 pub mod keyserver;
 pub mod logs;
 pub mod provisioner;
+pub mod traffic;
 pub mod visitor;
 
 /// The largest call or reply on a link that carries sites.

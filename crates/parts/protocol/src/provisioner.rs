@@ -145,6 +145,8 @@ pub struct SiteStatus {
     pub problems: Vec<String>,
     #[serde(default)]
     pub acme: Option<site::acme::Status>,
+    #[serde(default)]
+    pub shared: Option<site::acme::Sharing>,
 }
 
 /// An edge that has a site's key.
@@ -268,6 +270,17 @@ pub enum DialError {
 }
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_secs(10);
+
+/// For both ends of a link, which mostly waits: has the kernel end it within about ten seconds if
+/// the peer is cut off. An edge then goes to another replica, and no longer counts as behind.
+pub fn keep_watch(stream: &TcpStream) -> io::Result<()> {
+    let socket = socket2::SockRef::from(stream);
+    let probes = socket2::TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 10);
+    // Where these are missing, the calls' deadlines end a dead link.
+    let _ = socket.set_tcp_keepalive(&probes).and(socket.set_tcp_user_timeout(Some(SILENCE)));
+    stream.set_nodelay(true)
+}
 
 /// Opens an attested channel to the first of `addresses` that gives one; see [`channel::dial`].
 pub async fn dial(
@@ -280,7 +293,7 @@ pub async fn dial(
     for &address in addresses {
         let connected = timeout(CONNECT_DEADLINE, TcpStream::connect(address)).await;
         let connected = connected.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        last = match connected.and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
+        last = match connected.and_then(|stream| keep_watch(&stream).map(|()| stream)) {
             Ok(stream) => match channel::dial(stream, own, policy, clock).await {
                 Ok(channel) => return Ok(channel),
                 Err(error) => DialError::Handshake(address, error),

@@ -1,14 +1,15 @@
 //! A certificate that the provisioner obtains: what the owner asks for, what edges get, and what
 //! the owner hears back.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use clock::Time;
 use notation::{Domain, Period};
-use secret::{Certificate, Digest, Key, Secret};
+use secret::{Certificate, Digest, Key, PublicKey, Secret};
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Chain, OriginUrl};
+use crate::{Address, Chain, OriginUrl, Site};
 
 /// Part of the signed site, which edges read too. Its secrets are therefore in [`Keys`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +29,9 @@ pub struct Acme {
     /// In the order in which they are tried.
     pub challenges: Vec<ChallengeKind>,
     pub dns: Option<Dns>,
+    /// The owners who share one certificate, each with their names on it, in order.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shared: BTreeMap<PublicKey, Vec<Domain>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +134,18 @@ pub struct Status {
     pub failure: Option<Failure>,
 }
 
+/// How the certificate that a site is to share is doing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sharing {
+    /// The names whose owners have yet to sign the list.
+    pub unsigned: Vec<Domain>,
+    /// Set once all have.
+    pub certificate: Option<Status>,
+    /// Whether the site serves a shared certificate, at the edges that all its owners accept.
+    pub served: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     /// How many attempts in a row have failed.
@@ -173,7 +189,42 @@ impl Acme {
                 });
             }
         }
+        self.check_shared(domains)?;
         self.dns.as_ref().map_or(Ok(()), Dns::check)
+    }
+
+    fn check_shared(&self, domains: &[Domain]) -> Result<(), String> {
+        let (listed, mut seen) = (self.shared.values().flatten(), HashSet::new());
+        if listed.clone().count() > MAX_NAMES || self.shared.values().any(Vec::is_empty) {
+            return Err(format!("`shared` gives each owner a name, and has at most {MAX_NAMES}"));
+        }
+        if let Some(domain) = listed.clone().find(|domain| !seen.insert(*domain)) {
+            return Err(format!("{domain} is in `shared` twice"));
+        }
+        let has_all = |names: &Vec<Domain>| domains.iter().all(|domain| names.contains(domain));
+        if !self.shared.is_empty() && !self.shared.values().any(has_all) {
+            return Err("`shared` must list all of this site's domains under your id".into());
+        }
+        Ok(())
+    }
+
+    /// The same for all sites that agree on one shared certificate.
+    pub fn group(&self) -> Option<Digest> {
+        let terms = (&self.directory, &self.ca, &self.profile, &self.shared);
+        let encoded = || crate::signed::DOCUMENT.encode(&terms);
+        (!self.shared.is_empty()).then(|| Digest::of_parts("phoenix group", &[&encoded()]))
+    }
+
+    /// The names in `shared` that none of the group's `members` has on behalf of the listed owner.
+    pub fn unsigned<'a>(&self, members: impl Iterator<Item = &'a Site>) -> Vec<Domain> {
+        let signed: HashSet<_> = members
+            .flat_map(|site| site.content.domains.iter().map(|domain| (site.owner, domain)))
+            .collect();
+        let mut unsigned = Vec::new();
+        for (&owner, names) in &self.shared {
+            unsigned.extend(names.iter().filter(|it| !signed.contains(&(owner, *it))).cloned());
+        }
+        unsigned
     }
 
     /// The owner's kinds that can prove control of `domain`.
@@ -287,6 +338,20 @@ impl fmt::Display for Status {
             write!(f, "; {} still to be revoked", self.revoking)?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for Sharing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.certificate {
+            Some(status) if self.served => write!(f, "{status}; served in place of its own"),
+            Some(status) => write!(f, "{status}; not served"),
+            None => {
+                let names: Vec<_> = self.unsigned.iter().map(Domain::as_str).collect();
+                let same = "the same `shared`, `directory`, `ca` and `profile`";
+                write!(f, "waits until the listed owners push {} with {same}", names.join(", "))
+            }
+        }
     }
 }
 

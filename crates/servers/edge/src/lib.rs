@@ -25,6 +25,7 @@ mod settings;
 mod sites;
 mod tenant;
 mod tls;
+mod traffic;
 mod upload;
 mod worker;
 

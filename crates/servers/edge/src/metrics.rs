@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use parking_lot::Mutex;
+use protocol::traffic::Traffic;
 
 use crate::Edge;
 use crate::floods::{Gauge, Limit};
@@ -33,6 +34,8 @@ pub(crate) struct Usage {
     pub(crate) waiting: Gauge,
     /// By worker, and only for those that have served the site.
     tallies: Mutex<Vec<(usize, Arc<Tally>)>>,
+    /// The part of them that a provisioner knows.
+    pub(crate) reported: Mutex<Traffic>,
 }
 
 /// One worker's counts for one site, on cache lines of their own.
@@ -75,6 +78,21 @@ impl Usage {
             tallies.len() - 1
         });
         tallies[place].1.clone()
+    }
+
+    pub(crate) fn unreported(&self) -> Traffic {
+        let mut all = Traffic::default();
+        for (_, tally) in self.tallies.lock().iter() {
+            let ([hit, stale, ..], [.., failed]) = (&tally.outcomes, &tally.statuses);
+            all.add(Traffic {
+                requests: tally.statuses.iter().map(Counter::get).sum(),
+                hits: hit.get() + stale.get(),
+                errors: failed.get(),
+                sent_bytes: tally.sent.get(),
+                received_bytes: tally.received.get(),
+            });
+        }
+        all.since(*self.reported.lock())
     }
 
     fn total(&self, counter: impl Fn(&Tally) -> &Counter) -> u64 {

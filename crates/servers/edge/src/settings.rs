@@ -132,6 +132,9 @@ pub struct AddressError(String);
 pub struct OtherFleet {
     pub provisioners: Spanned<List<String>>,
     pub join_token: JoinToken,
+    /// The names that it may serve, each with all below it. With none, any name.
+    #[serde(default)]
+    pub domains: List<notation::Domain>,
 }
 
 impl Settings {

@@ -71,7 +71,7 @@ impl Sites {
 
 /// Keeps the edge's sites the same as the keyserver's, and sends their logs back.
 pub(crate) async fn follow(edge: &Edge, mut feed: SiteWatch) -> Infallible {
-    let courier = feed.courier();
+    let (courier, keyserver) = (feed.courier(), feed.keyserver());
     let following = async {
         // In the order of their first arrival, so that a domain which was moved goes to its new site.
         let mut tenants: Vec<Arc<Tenant>> = Vec::new();
@@ -112,8 +112,9 @@ pub(crate) async fn follow(edge: &Edge, mut feed: SiteWatch) -> Infallible {
         }
     };
     tokio::select! {
-           never = following => never,
-           never = retiring => never,
-    never = courier.run() => never,
-       }
+        never = following => never,
+        never = retiring => never,
+        never = courier.run() => never,
+        never = crate::traffic::report(edge, keyserver) => never,
+    }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use channel::{Attester, CallError, Client, Credential};
 use clock::Time;
+use notation::Domain;
 use protocol::feed::{Applied, Lease, Mirror, Problem, Update, Watch};
 use protocol::fleet::{Join, JoinToken};
 use protocol::provisioner::{Await, DialError, Grant};
@@ -18,6 +19,7 @@ use tokio::time::sleep;
 use crate::Keyserver;
 use crate::keyring::Keyring;
 use crate::link::Link;
+use crate::names::check_bounds;
 
 /// From the operator, and so not trusted: each site's policy judges whoever answers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +33,8 @@ pub struct Settings {
 pub struct Source {
     pub addresses: Vec<SocketAddr>,
     pub token: Option<JoinToken>,
+    /// The names that its sites may have, each with all below it. With none, any.
+    pub domains: Vec<Domain>,
 }
 
 /// Follows one [`Source`].
@@ -39,6 +43,7 @@ pub(crate) struct Agent<'a> {
     /// Its place among the sources.
     index: usize,
     credential: Credential,
+    domains: Vec<Domain>,
     mirror: Mirror<Grant>,
 }
 
@@ -72,6 +77,7 @@ impl<'a> Agent<'a> {
             keyserver,
             index,
             credential: Credential::Attested { attester, key },
+            domains: source.domains.clone(),
             mirror: Mirror::default(),
         }
     }
@@ -153,7 +159,9 @@ impl<'a> Agent<'a> {
 
     async fn next(&mut self, link: &Link) -> Result<Update<Grant>, Outage> {
         let changes = link.client.call(&self.mirror.watch(), Watch::<Grant>::DEADLINE).await?;
-        Ok(self.mirror.apply(changes, |site, end| link.accept(site, end)))
+        Ok(self.mirror.apply(changes, |site, end| {
+            check_bounds(site, &self.domains).and_then(|()| link.accept(site, end))
+        }))
     }
 
     /// Returns the provisioner's revision and the keyserver's own, once all of one has come.
@@ -185,6 +193,7 @@ impl<'a> Agent<'a> {
             // Also drops what a mirror that has since been replaced had leased.
             leases.retain(|site, lease| lease.secrets.source != index || self.mirror.holds(site));
             leases.extend(loaded);
+            self.keyserver.names.note(leases);
         });
         Some((update.revision?, ours))
     }

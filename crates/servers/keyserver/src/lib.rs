@@ -7,6 +7,7 @@ mod agent;
 mod handshake;
 mod keyring;
 mod link;
+mod names;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,6 +22,8 @@ use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Board, Changes, Reader, Watch};
 use protocol::keyserver::{EdgeSecrets, Sign};
 use protocol::logs::Append;
+use protocol::traffic::Report;
+use site::SiteId;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -28,6 +31,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 #[derive(Clone, Debug)]
 pub struct Keyserver {
     board: Arc<Board<Keyring>>,
+    names: Arc<names::Names>,
     clock: Clock,
     started: Instant,
     /// For each source, its agent's link while it has one.
@@ -42,8 +46,8 @@ const SLOWEST_SOURCE: Duration = Duration::from_secs(2);
 
 impl Keyserver {
     pub fn new(clock: Clock) -> Self {
-        let (upstream, sources) = Default::default();
-        Self { board: Board::new(), clock, started: Instant::now(), upstream, sources }
+        let (names, upstream, sources) = Default::default();
+        Self { board: Board::new(), names, clock, started: Instant::now(), upstream, sources }
     }
 
     /// Keeps the sites and their leases current, through any outage of the provisioners.
@@ -92,7 +96,12 @@ impl Keyserver {
                 reader.applied(applied);
                 Ok(())
             }),
-            Append::METHOD => request.answer(|blocks| self.forward(blocks)).await,
+            Append::METHOD => {
+                request
+                    .answer(|Append(blocks)| self.forward(blocks, Append, Append::DEADLINE))
+                    .await
+            }
+            Report::METHOD => request.answer(|report| self.report(report)).await,
             _ => request.unknown(),
         }
     }
@@ -105,27 +114,39 @@ impl Keyserver {
         let mut sources = self.sources.subscribe();
         let all_heard = sources.wait_for(|all| !all.is_empty() && all.iter().all(Option::is_some));
         drop(timeout_at(self.started + SLOWEST_SOURCE, all_heard).await);
-        let mut changes = reader.next(call, |held| Ok(held.secrets.edge())).await;
+        let mut changes =
+            reader.next(call, |held| self.names.check(held).map(|()| held.secrets.edge())).await;
         changes.draining = self.sources.borrow().contains(&Some(true));
         Ok(changes)
     }
 
-    /// Each block goes to the provisioner that leased its site.
-    async fn forward(&self, Append(blocks): Append) -> Result<(), String> {
+    /// Each item goes to the provisioner that leased its site. One that cannot be reached does not
+    /// keep the others from getting theirs.
+    async fn forward<T, C: Call<Reply = ()>>(
+        &self,
+        items: Vec<(SiteId, T)>,
+        call: fn(Vec<(SiteId, T)>) -> C,
+        deadline: Duration,
+    ) -> Result<(), String> {
         let mut by_source = HashMap::<usize, Vec<_>>::new();
-        for (site, block) in blocks {
+        for (site, item) in items {
             if let Some(lease) = self.board.get(&site) {
-                by_source.entry(lease.secrets.source).or_default().push((site, block));
+                by_source.entry(lease.secrets.source).or_default().push((site, item));
             }
         }
-        for (source, blocks) in by_source {
-            let link =
-                self.upstream.borrow().get(&source).cloned().ok_or("there is no provisioner")?;
-            link.call(&Append(blocks), Append::DEADLINE)
-                .await
-                .map_err(|error| error.to_string())?;
-        }
-        Ok(())
+        let send = |(source, items)| async move {
+            let link = self.upstream.borrow().get(&source).cloned();
+            let link = link.ok_or("there is no provisioner")?;
+            link.call(&call(items), deadline).await.map_err(|error| error.to_string())
+        };
+        join_all(by_source.into_iter().map(send)).await.into_iter().collect()
+    }
+
+    /// The edge sends again what fails. With several fleets that would count some of it twice, so
+    /// there one that cannot be reached goes without.
+    async fn report(&self, Report(counts): Report) -> Result<(), String> {
+        let sent = self.forward(counts, Report, Report::DEADLINE).await;
+        if self.sources.borrow().len() > 1 { Ok(()) } else { sent }
     }
 
     async fn sign(&self, call: Sign) -> Result<serde_bytes::ByteBuf, String> {

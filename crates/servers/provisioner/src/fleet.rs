@@ -76,12 +76,24 @@ impl Fleet {
     /// An owner with no labels is placed on every edge.
     pub(crate) fn places(&self, owner: &PublicKey, labels: &[String]) -> bool {
         let wanted = self.owners.get(owner).map_or(&[][..], |admission| &admission.labels);
-        wanted.is_empty() || wanted.iter().any(|label| labels.contains(label))
+        matches(wanted, labels)
+    }
+
+    /// Whether an edge with these labels may ever have had the owner's sites. The placement of an
+    /// owner who is no longer admitted is not known.
+    pub(crate) fn ever_placed(&self, owner: &PublicKey, labels: &[String]) -> bool {
+        self.owners.get(owner).is_none_or(|it| {
+            it.earlier_labels.iter().chain([&it.labels]).any(|wanted| matches(wanted, labels))
+        })
     }
 
     pub(crate) fn revocation_of(&self, edge: &Edge) -> Option<&Revocation> {
         self.revocations.iter().find(|revocation| revocation.covers(edge))
     }
+}
+
+fn matches(wanted: &[String], labels: &[String]) -> bool {
+    wanted.is_empty() || wanted.iter().any(|label| labels.contains(label))
 }
 
 impl Entry {
@@ -108,6 +120,26 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// `sim` names no hardware, so no test of the binary can reach this.
+    #[test]
+    fn a_revoked_machine_stays_revoked_under_any_name() {
+        let mut fleet = Fleet::default();
+        fleet.add(Entry::Revoked(Revocation::Hardware("AB12".into())));
+        let is_revoked = |hardware: Option<&str>| {
+            let edge = Edge {
+                name: "new".into(),
+                labels: Vec::new(),
+                token: None,
+                platform: tee::PlatformKind::Snp,
+                identity: Digest::of(b""),
+                hardware: hardware.map(Into::into),
+                version: None,
+            };
+            fleet.revocation_of(&edge).is_some()
+        };
+        assert_eq!([Some("ab12"), Some("ab13"), None].map(is_revoked), [true, false, false]);
+    }
 
     #[test]
     fn the_nearest_grant_above_a_domain_names_its_owner() {

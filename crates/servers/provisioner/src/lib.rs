@@ -15,6 +15,7 @@ mod registry;
 mod replicas;
 mod session;
 mod store;
+mod traffic;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -22,7 +23,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use channel::{Attester, Credential, HandshakeError};
 use clock::Clock;
@@ -35,6 +36,7 @@ use protocol::feed::Board;
 pub use registry::RegistryError;
 use registry::{Change, Held, Registry};
 use replicas::Replica;
+use rustix::process::{Resource, getrlimit};
 use secret::{Key, PublicKey};
 use serde::{Deserialize, Serialize};
 use session::Conclaves;
@@ -77,12 +79,14 @@ pub struct Provisioner {
     logs: Logs,
     replicas: Vec<Replica>,
     conclaves: Conclaves,
+    traffic: traffic::Meter,
 }
 
 const MAX_LINKS: usize = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// A peer that has vanished is noticed within about this, and then no longer counts as behind.
-const SILENCE: Duration = Duration::from_secs(10);
+/// For the store, etcd, other replicas, CAs and the status page.
+const RESERVED_FILES: u64 = 128;
+const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
 
 impl Provisioner {
     /// Opens or makes the store in `folder`. With no `sealing_key`, or another one than before,
@@ -94,7 +98,7 @@ impl Provisioner {
         sealing_key: Option<Key>,
         clock: Clock,
     ) -> Result<Arc<Self>, RegistryError> {
-        let registry = Registry::open(folder, sealing_key, settings.owners.clone())?;
+        let registry = Registry::open(folder, sealing_key, settings.owners.clone(), clock.clone())?;
         let identity = registry.identity()?;
         let etcd = settings.etcd.as_ref().map(|etcd| Etcd::new(etcd, &clock)).transpose()?;
         Ok(Arc::new(Self {
@@ -111,6 +115,7 @@ impl Provisioner {
             logs: Logs::open(folder)?,
             replicas: settings.peers.iter().copied().map(Replica::new).collect(),
             conclaves: Conclaves::default(),
+            traffic: traffic::Meter::default(),
             settings,
         }))
     }
@@ -126,7 +131,8 @@ impl Provisioner {
         tasks.spawn(self.clone().follow_store());
         tasks.spawn(self.clone().keep_unlocked());
         tasks.spawn(self.clone().keep_certified());
-        let places = Arc::new(Semaphore::new(MAX_LINKS));
+        tasks.spawn(self.clone().keep_replacing());
+        let places = Arc::new(Semaphore::new(most_links().0));
         for listener in listeners {
             tasks.spawn(self.clone().accept(listener, places.clone()));
         }
@@ -139,23 +145,30 @@ impl Provisioner {
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener, places: Arc<Semaphore>) -> Infallible {
-        let mut links = JoinSet::new();
+        let (mut links, mut complained) = (JoinSet::new(), None::<Instant>);
         loop {
             while links.try_join_next().is_some() {}
             let accepted = listener.accept().await.map(|(stream, _)| stream);
-            match (accepted, places.clone().try_acquire_owned()) {
-                (Ok(stream), Ok(place)) => drop(links.spawn(self.clone().link(stream, place))),
-                (Ok(_), Err(_)) => pause(format!("at its limit of {MAX_LINKS} links")).await,
-                (Err(error), _) => pause(format!("cannot accept: {error}")).await,
+            let complaint = match (accepted, places.clone().try_acquire_owned()) {
+                (Ok(stream), Ok(place)) => {
+                    links.spawn(self.clone().link(stream, place));
+                    continue;
+                }
+                (Ok(_), Err(_)) => format!("shedding load: {}", most_links().1),
+                (Err(error), _) => {
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    format!("cannot accept: {error}")
+                }
+            };
+            if complained.is_none_or(|last| last.elapsed() > COMPLAIN_EVERY) {
+                complained = Some(Instant::now());
+                log(complaint);
             }
         }
     }
 
     async fn link(self: Arc<Self>, stream: TcpStream, _place: OwnedSemaphorePermit) {
-        let socket = socket2::SockRef::from(&stream);
-        let probes = socket2::TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 5);
-        let _ = socket.set_tcp_nodelay(true).and(socket.set_tcp_keepalive(&probes));
-        let _ = socket.set_tcp_user_timeout(Some(SILENCE));
+        let _ = protocol::provisioner::keep_watch(&stream);
         match channel::accept(stream, &self.credential, &self.clock).await {
             Ok((stream, peer)) => session::serve(&self, stream, peer).await,
             Err(HandshakeError::Refused(refusal)) => log(format!("refused a peer: {refusal}")),
@@ -188,9 +201,16 @@ impl Provisioner {
     }
 }
 
-async fn pause(cause: String) {
-    log(cause);
-    tokio::time::sleep(ACCEPT_PAUSE).await;
+/// With the limit that decides it, in words.
+fn most_links() -> (usize, String) {
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    match usize::try_from(files.saturating_sub(RESERVED_FILES).max(files / 2)) {
+        Ok(room) if room < MAX_LINKS => {
+            let limit = format!("the limit of {files} open files (RLIMIT_NOFILE, `ulimit -n`)");
+            (room, format!("{limit} leaves room for {room} links"))
+        }
+        _ => (MAX_LINKS, format!("it takes at most {MAX_LINKS} links")),
+    }
 }
 
 fn log(line: String) {

@@ -15,13 +15,15 @@ use site::{Site, SiteId};
 use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, sleep};
 
-use crate::registry::{Change, Held, RegistryError};
+use crate::registry::{Change, Held, RegistryError, Shared};
 use crate::{Provisioner, log};
 
-/// One site's record, as all replicas share it.
+/// One record, as all replicas share it.
 struct Kept {
     provisioner: Arc<Provisioner>,
     site: SiteId,
+    /// If it is not the site's own record, but that of this group.
+    group: Option<SiteId>,
 }
 
 const ROUND: Duration = Duration::from_millis(500);
@@ -46,29 +48,49 @@ impl Provisioner {
             if !*self.current.borrow() {
                 continue;
             }
-            let now = self.clock.now();
-            let is_due = |lease: &&Lease<Held>| {
-                now < lease.end && lease.secrets.managed.is_due(&lease.site, now)
-            };
-            let due: Vec<_> = self.board.look(|all| all.values().filter(is_due).cloned().collect());
-            for lease in due {
-                let (site, owner) = (lease.site.id(), lease.site.owner);
+            for (lease, shared) in self.due() {
+                let record = shared.as_ref().map_or(lease.site.id(), |shared| shared.id);
+                let owner = lease.site.owner;
                 if busy.len() < SITES_AT_ONCE
-                    && busy.values().all(|job| job.0 != site)
+                    && busy.values().all(|job| job.0 != record)
                     && busy.values().filter(|job| job.1 == owner).count() < SITES_OF_AN_OWNER
                 {
-                    busy.insert(jobs.spawn(self.clone().tend(lease)).id(), (site, owner));
+                    busy.insert(jobs.spawn(self.clone().tend(lease, shared)).id(), (record, owner));
                 }
             }
         }
     }
 
-    async fn tend(self: Arc<Self>, lease: Lease<Held>) {
+    /// Each site that has business of its own, and each with the group that has some.
+    fn due(&self) -> Vec<(Lease<Held>, Option<Arc<Shared>>)> {
+        let (now, mut due) = (self.clock.now(), Vec::new());
+        self.board.look(|all| {
+            for lease in all.values().filter(|lease| now < lease.end) {
+                let held = &lease.secrets;
+                if held.managed.is_due_for(&held.applicant(&lease.site, now), now) {
+                    due.push((lease.clone(), None));
+                }
+                let shared = held.share.group.iter().filter(|it| {
+                    !it.group.has_expired(now) && it.record.is_due(it.group.site(), now)
+                });
+                due.extend(shared.map(|shared| (lease.clone(), Some(shared.clone()))));
+            }
+        });
+        due
+    }
+
+    async fn tend(self: Arc<Self>, lease: Lease<Held>, shared: Option<Arc<Shared>>) {
         let (site, networks) = (lease.site.id(), self.settings.acme_networks.clone());
         let outside = acme::Outside { clock: self.clock.clone(), networks };
-        let kept = Kept { provisioner: self, site };
-        let say = |what: &str| log(format!("site {site}: {what}"));
-        match acme::tend(&kept, &lease.site, lease.secrets.acme_keys(), &outside).await {
+        let (applicant, who) = match &shared {
+            Some(shared) => (shared.group.applicant(), format!("the group of site {site}")),
+            None => {
+                (lease.secrets.applicant(&lease.site, self.clock.now()), format!("site {site}"))
+            }
+        };
+        let kept = Kept { provisioner: self, site, group: shared.as_ref().map(|it| it.id) };
+        let say = |what: &str| log(format!("{who}: {what}"));
+        match acme::tend(&kept, applicant, &outside).await {
             Ok(Outcome::Unchanged) => {}
             Ok(Outcome::Obtained) => say("has a new certificate"),
             Ok(Outcome::Revoked) => say("an old certificate was revoked"),
@@ -88,13 +110,22 @@ impl acme::Keeper for Kept {
         &self,
         change: impl Fn(&Site, &mut Managed) -> T + Send + Sync + 'static,
     ) -> Result<(T, u64), String> {
-        let site = self.site;
+        let (id, group) = (self.site, self.group);
         let changed = self.provisioner.change(move |registry| {
-            let lease = registry.board().get(&site).ok_or(RegistryError::NotYours)?;
-            let (mut managed, mut planned) = (lease.secrets.managed.clone(), Change::default());
-            let result = change(&lease.site, &mut managed);
-            if managed != lease.secrets.managed {
-                lease.secrets.put_managed(site, &managed, &mut planned.batch);
+            let lease = registry.board().get(&id).ok_or(RegistryError::NotYours)?;
+            let held = &lease.secrets;
+            let shared = held.share.group.as_ref().filter(|shared| Some(shared.id) == group);
+            let (site, old) = match shared {
+                Some(shared) => (shared.group.site(), &shared.record),
+                None if group.is_none() => (&**lease.site, &held.managed),
+                None => return Err(RegistryError::Unknown("such group any more".into())),
+            };
+            let (mut record, mut planned) = (old.clone(), Change::default());
+            let result = change(site, &mut record);
+            match shared {
+                _ if record == *old => {}
+                Some(shared) => shared.put(&record, &mut planned.batch),
+                None => held.put_managed(id, &record, &mut planned.batch),
             }
             Ok((planned, result))
         });

@@ -15,6 +15,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use protocol::fleet::{EdgeStatus, FleetStatus};
 use protocol::provisioner::Listed;
+use protocol::traffic::Traffic;
 use tee::{PlatformKind, Sim};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -64,8 +65,10 @@ impl Provisioner {
             (&Method::GET | &Method::HEAD, "/healthz") => {
                 (StatusCode::SERVICE_UNAVAILABLE, "plain", "cut off from the store\n".into())
             }
-            (&Method::GET | &Method::HEAD, "/") => match self.survey().await {
-                Ok(fleet) => (StatusCode::OK, "html", render(&fleet, self.clock.now())),
+            (&Method::GET | &Method::HEAD, "/") => match self.survey_all().await {
+                Ok((fleet, replicas)) => {
+                    (StatusCode::OK, "html", render(&fleet, replicas, self.clock.now()))
+                }
                 Err(cause) => (StatusCode::INTERNAL_SERVER_ERROR, "plain", cause),
             },
             _ => (
@@ -84,12 +87,12 @@ impl Provisioner {
     }
 }
 
-fn render(fleet: &FleetStatus, now: Time) -> String {
+fn render(fleet: &FleetStatus, replicas: usize, now: Time) -> String {
     let mut page = format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta http-equiv=refresh content=10>\
          <meta name=viewport content='width=device-width'><title>Phoenix fleet</title>{STYLE}\
-         <h1>Phoenix fleet</h1><p>This replica at {now}, after change {}. An edge that is \
-         connected to another replica shows as away.</p>",
+         <h1>Phoenix fleet</h1><p>At {now}, after change {}. Replicas that answered: \
+         {replicas}. Each counts its edges' traffic from its own start.</p>",
         fleet.change
     );
     if !fleet.current {
@@ -117,12 +120,28 @@ fn render(fleet: &FleetStatus, now: Time) -> String {
     let heads =
         ["Name", "State", "Labels", "Attested as", "Last audit", "Sites", "First lease to end"];
     page += &table("Edges", heads, fleet.edges.iter().map(edge));
+    let domains =
+        |it: &Listed| it.summary.as_ref().map_or("locked".into(), |it| words(&it.domains));
+    let mut busy: Vec<_> =
+        fleet.sites.iter().filter_map(|site| Some((site, *fleet.traffic.get(&site.id)?))).collect();
+    busy.sort_by_key(|(_, traffic)| std::cmp::Reverse(traffic.requests));
+    let traffic = |(site, it): (&Listed, Traffic)| {
+        let hits = (u128::from(it.hits) * 100).checked_div(it.requests.into());
+        [
+            domains(site),
+            it.requests.to_string(),
+            hits.map_or("-".into(), |share| format!("{share}%")),
+            it.errors.to_string(),
+            volume(it.sent_bytes),
+            volume(it.received_bytes),
+        ]
+    };
+    let heads = ["Domains", "Requests", "From the cache", "Status 5xx", "Sent", "Received"];
+    page += &table("Traffic", heads, busy.into_iter().map(traffic));
     let site = |it: &Listed| {
-        let domains =
-            it.summary.as_ref().map_or("locked".into(), |summary| words(&summary.domains));
         let expiry = it.summary.iter().flat_map(|it| &it.certificates).map(|it| it.expires).min();
         [
-            domains,
+            domains(it),
             it.id.to_string(),
             format!("{:.24}", it.owner.to_string()),
             it.version.to_string(),
@@ -165,6 +184,18 @@ fn table<const N: usize>(
     format!("<h2>{title} ({count})</h2><table><tr>{heads}{}</table>{cut}", rows.collect::<String>())
 }
 
+/// To one decimal place, rounded down.
+fn volume(bytes: u64) -> String {
+    match bytes.checked_ilog(1024).unwrap_or(0) {
+        0 => format!("{bytes} B"),
+        power => {
+            let tenths = u128::from(bytes) * 10 / 1024u128.pow(power);
+            let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
+            format!("{}.{} {unit}", tenths / 10, tenths % 10)
+        }
+    }
+}
+
 fn words(items: &[impl Display]) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }
@@ -176,6 +207,12 @@ fn escaped(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_number_of_bytes_has_a_unit() {
+        let shown = [0, 1023, 1536, 5 << 30, u64::MAX].map(volume);
+        assert_eq!(shown, ["0 B", "1023 B", "1.5 KiB", "5.0 GiB", "15.9 EiB"]);
+    }
 
     #[test]
     fn a_cell_stays_text() {

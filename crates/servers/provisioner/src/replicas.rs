@@ -1,8 +1,9 @@
-//! What replicas ask of each other: the keys of sites, and word that a change is live.
+//! What replicas ask of each other: the keys of sites, word that a change is live, and their edges.
 //!
 //! There is no key of the whole fleet. Each site's keys pass only between two provisioners that
 //! the site's own policy accepts, which is also all that an upgrade needs.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use notation::Size;
 use protocol::feed::Outcome;
+use protocol::fleet::{FleetStatus, Survey};
 use protocol::provisioner::{Await, dial};
 use serde::{Deserialize, Serialize};
 use site::SiteId;
@@ -45,7 +47,7 @@ impl Call for Share {
     type Reply = Vec<(SiteId, SiteKeys)>;
 }
 
-const LIMIT: Size = Size::mib(1);
+const LIMIT: Size = Size::mib(16);
 const SITES_A_CALL: usize = 2000;
 const DEADLINE: Duration = Duration::from_secs(5);
 /// A link lasts no longer, so that the evidence on it is always fresh.
@@ -160,6 +162,28 @@ impl Provisioner {
         Ok(outcome)
     }
 
+    /// This replica's view with the edges and the traffic of the others, and how many answered.
+    pub(crate) async fn survey_all(self: &Arc<Self>) -> Result<(FleetStatus, usize), String> {
+        let ask = |it| timeout(BRIEFLY, Replica::call(it, self, &Survey, DEADLINE));
+        let answers = join_all(self.replicas.iter().map(ask)).await;
+        // One replica may have several addresses.
+        let views: HashMap<_, _> =
+            answers.into_iter().flatten().flatten().map(|(view, it)| (it.key(), view)).collect();
+        let count = views.len() + 1;
+        Ok((views.into_values().fold(self.survey().await?, FleetStatus::merge), count))
+    }
+
+    /// Any owner's policy can vouch for a provisioner, but only the operator names the `peers`.
+    pub(crate) async fn is_peer(&self, caller: &AttestedPeer) -> bool {
+        let mut links: FuturesUnordered<_> = self.replicas.iter().map(|it| it.link(self)).collect();
+        while let Some(link) = links.next().await {
+            if link.is_some_and(|link| caller.key().is_some() && link.peer.key() == caller.key()) {
+                return true;
+            }
+        }
+        false
+    }
+
     pub(crate) async fn serve_replica(
         self: &Arc<Self>,
         stream: AttestedStream,
@@ -179,6 +203,13 @@ impl Provisioner {
                     Ok(Outcome { problems: Vec::new(), ..self.await_here(call).await? })
                 };
                 request.answer::<Await, _>(counts).await
+            }
+            Survey::METHOD => {
+                let glance = async |Survey| match self.is_peer(&peer).await {
+                    true => Ok(self.glance()),
+                    false => Err("it is not among this replica's `peers`".to_owned()),
+                };
+                request.answer(glance).await
             }
             _ => request.unknown(),
         };

@@ -262,6 +262,7 @@ async fn a_replica_gets_the_keys_only_of_sites_whose_policy_accepts_it() {
         let replica = world
             .connect(Credential::attested(world.attester(Role::Provisioner, build), None))
             .await;
+        assert!(call(&replica, &Survey).await.unwrap_err().contains("`peers`"));
         assert_eq!(
             call(&replica, &replicas::Share(vec![site.0.id()])).await.unwrap().len(),
             shared

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use site::acme::{Acme, Failure, Shown, Status};
 use site::{Chain, Site, SiteKey};
 
+use crate::Applicant;
 use crate::account::{Account, Advice};
 use crate::proofs::Proofs;
 
@@ -64,6 +65,8 @@ struct Setback {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Task {
+    /// Only the account, which the owner needs for a CAA record.
+    Register,
     Order,
     Ask(Box<Issued>),
     Revoke(Box<Issued>),
@@ -83,15 +86,40 @@ impl Record {
         self.task(site, now).is_some()
     }
 
-    /// What edges get, and the keys that keyservers get with it.
-    pub fn shown(&self, site: &Site) -> (Shown, Vec<SiteKey>) {
+    /// The same for a site that may be [in reserve](Applicant::in_reserve).
+    pub fn is_due_for(&self, applicant: &Applicant<'_>, now: Time) -> bool {
+        self.task_of(applicant.site, applicant.in_reserve, now).is_some()
+    }
+
+    /// Whether it has a certificate for the site that is not yet to be renewed.
+    pub fn is_fresh(&self, site: &Site, now: Time) -> bool {
+        let both = self.current.as_ref().zip(site.content.acme.as_ref());
+        both.is_some_and(|(it, acme)| it.suits(site, acme) && now < it.renew)
+    }
+
+    /// Whether the last attempt at the CA failed.
+    pub fn has_failed(&self) -> bool {
+        self.setback.is_some()
+    }
+
+    pub fn chain(&self) -> Option<&Chain> {
+        self.current.as_ref().map(|current| &current.chain)
+    }
+
+    /// What edges get, and the keys that keyservers get with it: this record's certificate, and
+    /// the challenges for the site's names that are open in any of `orders`.
+    pub fn shown(&self, site: &Site, orders: &[&Self]) -> (Shown, Vec<SiteKey>) {
         if site.content.acme.is_none() {
             return Default::default();
         }
-        let (tls_alpn, mut keys): (_, Vec<_>) = self.proofs.tls_alpn.iter().cloned().unzip();
+        let is_its = |name: &Domain| site.content.domains.contains(name);
+        let http = orders.iter().flat_map(|it| &it.proofs.http).filter(|it| is_its(&it.domain));
+        let (tls_alpn, mut keys): (_, Vec<_>) = (orders.iter().flat_map(|it| &it.proofs.tls_alpn))
+            .filter(|(chain, _)| chain.leaf().names().iter().any(is_its))
+            .cloned()
+            .unzip();
         keys.extend(self.current.iter().map(|current| current.key.clone()));
-        let chain = self.current.as_ref().map(|current| current.chain.clone());
-        (Shown { chain, http: self.proofs.http.clone(), tls_alpn }, keys)
+        (Shown { chain: self.chain().cloned(), http: http.cloned().collect(), tls_alpn }, keys)
     }
 
     /// Has a certificate ordered for a new key; the old one serves until then. With `revoke`, it
@@ -128,6 +156,16 @@ impl Record {
         })
     }
 
+    /// In reserve, a certificate is ordered only in place of one that leaked.
+    fn task_of(&self, site: &Site, in_reserve: bool, now: Time) -> Option<Task> {
+        let task = self.task(site, now)?;
+        if !in_reserve || self.revoking.iter().any(|old| now < end_of(&old.leaf)) {
+            return Some(task);
+        }
+        let both = self.account.as_ref().zip(site.content.acme.as_ref());
+        (!both.is_some_and(|(account, acme)| account.is_for(acme))).then_some(Task::Register)
+    }
+
     fn task(&self, site: &Site, now: Time) -> Option<Task> {
         let acme = site.content.acme.as_ref();
         if self.claim.is_some_and(|claim| now < claim.until)
@@ -136,8 +174,7 @@ impl Record {
             return None;
         }
         let current = self.current.as_ref();
-        let is_good = |acme| current.is_some_and(|it| it.suits(site, acme) && now < it.renew);
-        let wanted = acme.is_some_and(|acme| !is_good(acme));
+        let wanted = acme.is_some() && !self.is_fresh(site, now);
         let revoke = self.revoking.iter().find(|old| now < end_of(&old.leaf));
         // From then on the two take turns, so that neither can hold up the other for good.
         let failed = self.setback.as_ref().map_or(0, |setback| setback.failure.attempts);
@@ -151,8 +188,14 @@ impl Record {
         }
     }
 
-    pub(crate) fn claim(&mut self, site: &Site, holder: u64, now: Time) -> Option<Task> {
-        let task = self.task(site, now)?;
+    pub(crate) fn claim(
+        &mut self,
+        site: &Site,
+        in_reserve: bool,
+        holder: u64,
+        now: Time,
+    ) -> Option<Task> {
+        let task = self.task_of(site, in_reserve, now)?;
         (self.claim, self.proofs) = (Some(Claim { holder, until: now + CLAIM }), Proofs::default());
         Some(task)
     }
@@ -165,6 +208,10 @@ impl Record {
 
     pub(crate) fn release(&mut self) {
         (self.claim, self.proofs) = Default::default();
+    }
+
+    pub(crate) fn registered(&mut self, account: Account) {
+        (self.account, self.setback) = (Some(account), None);
     }
 
     /// `site` is the version that the order was for.

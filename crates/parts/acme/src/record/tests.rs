@@ -19,6 +19,7 @@ fn site() -> Site {
         profile: None,
         challenges: vec![ChallengeKind::Http],
         dns: None,
+        shared: Default::default(),
     });
     site
 }
@@ -59,10 +60,10 @@ fn renews(record: &Record) -> Time {
 #[test]
 fn one_provisioner_holds_an_order_until_it_falls_silent() {
     let (site, mut record) = (site(), Record::default());
-    assert_eq!(record.claim(&site, 1, START), Some(Task::Order));
+    assert_eq!(record.claim(&site, false, 1, START), Some(Task::Order));
     assert!(record.hold(1, START + CLAIM / 2));
-    assert_eq!(record.claim(&site, 2, START + CLAIM), None);
-    assert_eq!(record.claim(&site, 2, START + 2 * CLAIM), Some(Task::Order));
+    assert_eq!(record.claim(&site, false, 2, START + CLAIM), None);
+    assert_eq!(record.claim(&site, false, 2, START + 2 * CLAIM), Some(Task::Order));
     assert!(!record.hold(1, START + 2 * CLAIM));
 }
 
@@ -101,7 +102,7 @@ fn other_names_or_another_ca_need_a_new_certificate_and_the_old_one_serves_meanw
         let (mut site, record) = served();
         change(&mut site.content);
         assert_eq!(record.task(&site, START), Some(Task::Order));
-        assert!(record.shown(&site).0.chain.is_some());
+        assert!(record.shown(&site, &[]).0.chain.is_some());
     }
 }
 
@@ -109,7 +110,7 @@ fn other_names_or_another_ca_need_a_new_certificate_and_the_old_one_serves_meanw
 fn a_site_that_no_longer_asks_gets_no_managed_key() {
     let (mut site, record) = served();
     site.content.acme = None;
-    assert_eq!(record.shown(&site), Default::default());
+    assert_eq!(record.shown(&site, &[]), Default::default());
     assert!(!record.is_due(&site, START + 80 * DAY));
 }
 
@@ -122,7 +123,7 @@ fn failures_back_off_to_six_hours_and_keep_the_certificate() {
         now = now + minutes * MINUTE * 5 / 4;
         assert_eq!(record.task(&site, now), Some(Task::Order));
     }
-    assert!(record.shown(&site).0.chain.is_some());
+    assert!(record.shown(&site, &[]).0.chain.is_some());
     assert_eq!(record.status(&site, now).unwrap().failure.unwrap().attempts, 7);
 }
 
@@ -170,4 +171,15 @@ fn a_leaked_key_is_revoked_even_if_no_successor_can_be_had() {
         record.failed(&site, "no", None, START);
     }
     assert!(matches!(record.task(&site, START + HOUR), Some(Task::Revoke(_))));
+}
+
+#[test]
+fn in_reserve_a_site_gets_an_account_and_a_certificate_only_in_place_of_a_leaked_one() {
+    let (site, mut record) = served();
+    let late = START + 70 * DAY;
+    assert_eq!(record.task_of(&site, true, late), Some(Task::Register));
+    record.registered(record.current.clone().unwrap().account);
+    assert_eq!(record.task_of(&site, true, late), None);
+    record.replace_keys(true);
+    assert_eq!(record.task_of(&site, true, late), Some(Task::Order));
 }

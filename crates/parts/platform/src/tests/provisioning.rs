@@ -56,7 +56,11 @@ fn provision(guest: Guest, table: &str) {
 /// As an edge beside this keyserver sees them.
 async fn leased_sites(platform: Arc<dyn Platform>, contact: &Contact, clock: &Clock) -> usize {
     let keyserver = Keyserver::new(clock.clone());
-    let sources = vec![keyserver::Source { addresses: contact.addresses.clone(), token: None }];
+    let sources = vec![keyserver::Source {
+        addresses: contact.addresses.clone(),
+        token: None,
+        domains: Vec::new(),
+    }];
     let join = protocol::fleet::Join { name: "edge".into(), ..Default::default() };
     let settings = watch::Sender::new(keyserver::Settings { sources, join });
     let attester = Arc::new(PlatformAttester::new(platform, Role::Keyserver));

@@ -1,12 +1,13 @@
 //! The `acme` key.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use clock::Time;
-use notation::{ConfigError, List, Period, Size, Spanned, decode_text, file};
-use secret::{Certificate, Secret};
+use notation::{ConfigError, Domain, List, Period, Size, Spanned, decode_text, file};
+use secret::{Certificate, PublicKey, Secret};
 use serde::Deserialize;
 
 use super::{Draft, Reader};
@@ -26,6 +27,8 @@ pub(super) struct AcmeTable {
     profile: Option<String>,
     challenges: Option<List<ChallengeKind>>,
     dns: Option<DnsTable>,
+    #[serde(default)]
+    shared: BTreeMap<PublicKey, List<Domain>>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -65,6 +68,11 @@ impl Reader<'_> {
             draft.acme_secrets.binding = self.secret(&binding.key_file, mac_key)?;
         }
         let mailto = |to: &String| format!("mailto:{}", to.trim().trim_start_matches("mailto:"));
+        // Owners who write the same list in another order still agree.
+        let sorted = |(owner, List(mut names)): (PublicKey, List<Domain>)| {
+            names.sort();
+            (owner, names)
+        };
         let acme = Acme {
             directory: table.directory.get_ref().trim().to_owned(),
             ca: table.ca.map(|paths| self.certificates(&paths)).transpose()?.unwrap_or_default(),
@@ -74,6 +82,7 @@ impl Reader<'_> {
             profile: table.profile,
             challenges: table.challenges.map_or(challenges, |listed| listed.0),
             dns,
+            shared: table.shared.into_iter().map(sorted).collect(),
         };
         let checked = acme.check(&draft.content.domains);
         checked.map_err(|cause| self.file.error(table.directory.span(), cause))?;
@@ -195,6 +204,27 @@ mod tests {
         let token = |webhook| keys(webhook, false).or_from(known.iter()).secrets.dns;
         assert_eq!(token("https://one.test").expose(), b"c2VjcmV0");
         assert!(token("https://two.test").expose().is_empty());
+    }
+
+    #[test]
+    fn a_shared_list_names_one_group_in_any_order_and_must_have_the_sites_domains() {
+        let [ann, bob] = [1, 2].map(|byte| PublicKey([byte; 32]));
+        let group = |list: String| {
+            let acme = format!("acme = {{ directory = 'https://c.test', shared = {{ {list} }} }}");
+            load("'a.test'", &acme).map(|draft| draft.content.acme.unwrap().group().unwrap())
+        };
+        let one = group(format!("'{ann}' = 'a.test', '{bob}' = ['b.test', 'c.test']")).unwrap();
+        assert_eq!(group(format!("'{bob}' = ['C.test', 'b.test'], '{ann}' = ['a.test']")), Ok(one));
+        assert_ne!(group(format!("'{bob}' = 'a.test', '{ann}' = ['b.test', 'c.test']")), Ok(one));
+        for (list, cause) in [
+            (format!("'{ann}' = 'b.test'"), "all of this site's domains"),
+            (format!("'{ann}' = 'a.test', '{bob}' = 'a.test'"), "a.test is in `shared` twice"),
+            (format!("'{ann}' = 'a.test', '{bob}' = []"), "gives each owner a name"),
+            ("ann = 'a.test'".into(), "ed25519:"),
+        ] {
+            let error = group(list).unwrap_err();
+            assert!(error.contains("p.toml:3") && error.contains(cause), "{error}");
+        }
     }
 
     #[test]

@@ -4,22 +4,25 @@
 //! registry and returns a [`Change`]. Once that is committed, here or by another replica,
 //! [`Registry::apply`] stores it and reads back what it touched.
 
+mod compromise;
 mod held;
 mod orders;
 mod purge;
 mod push;
+mod sharing;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use channel::AttestedPeer;
-use clock::Time;
+use clock::{Clock, Time};
 pub(crate) use held::Held;
 use notation::{Domain, FormatError};
 use protocol::feed::{Board, Lease};
 pub(crate) use purge::may_purge;
 use secret::{Digest, Key, PublicKey, Signer};
+pub(crate) use sharing::Shared;
 use site::{File, Files, SignedSite, SiteError, SiteId, VerifiedSite};
 use tokio::sync::watch;
 
@@ -31,6 +34,7 @@ use crate::store::{Batch, Position, Store, StoreError, Table};
 #[derive(Debug)]
 pub(crate) struct Registry {
     store: Store,
+    clock: Clock,
     sealing_key: Option<Key>,
     /// The owners whose machine this is. They need no admission, and have every domain.
     residents: Vec<PublicKey>,
@@ -93,6 +97,7 @@ impl Registry {
         folder: &Path,
         sealing_key: Option<Key>,
         residents: Vec<PublicKey>,
+        clock: Clock,
     ) -> Result<Self, RegistryError> {
         let store = Store::open(&folder.join("store.redb"))?;
         let mut keys = HashMap::new();
@@ -105,6 +110,7 @@ impl Registry {
         let mut registry = Self {
             position: watch::Sender::new(store.position()??),
             store,
+            clock,
             sealing_key,
             residents,
             rows: HashMap::new(),
@@ -230,7 +236,7 @@ impl Registry {
 
     /// Posts even if no site changed, since readers must also look at the fleet again.
     fn read_sites(&mut self, sites: HashSet<SiteId>) -> Result<(), RegistryError> {
-        let (mut leases, mut superseded) = (Vec::new(), Batch::default());
+        let (mut leases, mut superseded) = (HashMap::new(), Batch::default());
         for &id in &sites {
             let Some(row) = self.row(id)? else { continue };
             if let Some(keys) = row.keys.and_then(|name| self.keys.get(&name)) {
@@ -243,6 +249,7 @@ impl Registry {
                 superseded.delete(Table::Seals, &old.0);
             }
         }
+        self.regroup(&sites, &mut leases)?;
         let lacks = |row: &Row| row.keys.is_some_and(|name| !self.keys.contains_key(&name));
         self.board.post(|posted| {
             self.locked.send_replace(

@@ -3,11 +3,9 @@
 use protocol::fleet::{Admission, Edge, Order, Revocation};
 use protocol::provisioner::Listed;
 use secret::PublicKey;
-use site::Chain;
 
-use super::{Change, Registry, RegistryError, held};
+use super::{Change, Registry, RegistryError};
 use crate::fleet::{Entry, Fleet};
-use crate::record::Annex;
 use crate::store::Batch;
 
 const MAX_EDGES: usize = 100_000;
@@ -19,7 +17,10 @@ impl Registry {
         let batch = &mut change.batch;
         let unknown = |what: String| Err(RegistryError::Unknown(what));
         match order {
-            Order::Admit(owner, granted) => admit(&fleet, owner, granted, batch),
+            Order::Admit(owner, granted) => {
+                let has_sites = self.rows.values().any(|row| row.owner == *owner);
+                admit(&fleet, owner, granted, has_sites, batch);
+            }
             Order::Withdraw(owner, domains) => {
                 let Some(mut admission) = fleet.owners.get(owner).cloned() else {
                     return unknown(format!("owner {owner}"));
@@ -42,7 +43,7 @@ impl Registry {
             Order::Revoke(revocation, compromised) => {
                 Entry::Revoked(revocation.clone()).put(batch);
                 if *compromised {
-                    touched = self.replace_secrets(&fleet, revocation, batch);
+                    touched = self.compromise(&fleet, revocation, batch)?;
                 }
             }
             Order::Restore(revocation) if !fleet.revocations.contains(revocation) => {
@@ -71,36 +72,29 @@ impl Registry {
         Ok(change)
     }
 
+    /// With the managed certificate that each serves, in place of the uploads behind it.
     pub(crate) fn list_all(&self) -> Vec<Listed> {
         let present = self.rows.iter().filter(|(_, row)| row.keys.is_some());
-        present.map(|(&id, row)| self.listed(id, row)).collect()
-    }
-
-    /// For each site that is placed on a revoked edge: new managed keys, a new key for the edges,
-    /// which also ends their tickets, and a notice for the owner of an uploaded key.
-    fn replace_secrets(&self, fleet: &Fleet, what: &Revocation, batch: &mut Batch) -> usize {
-        let edges: Vec<&Edge> =
-            fleet.edges.values().chain(&fleet.former).filter(|edge| what.covers(edge)).collect();
-        let mut touched = 0;
-        for (&id, row) in self.rows.iter().filter(|(_, row)| row.keys.is_some()) {
-            let placed = edges.iter().any(|edge| fleet.places(&row.owner, &edge.labels));
-            // A locked site is served nowhere, and gets new keys with its owner's next push.
-            let Some(lease) = self.board.get(&id).filter(|_| placed) else { continue };
-            let mut annex = held::annex(&lease);
-            annex.purges = Annex::new().purges;
-            annex.exposed = lease.site.content.all_chains().map(Chain::key_id).collect();
-            held::put_annex(id, &lease.secrets.keys, &annex, batch);
-            let mut managed = lease.secrets.managed.clone();
-            managed.replace_keys(true);
-            lease.secrets.put_managed(id, &managed, batch);
-            touched += 1;
-        }
-        touched
+        let listed = present.map(|(&id, row)| {
+            let (mut listed, lease) = (self.listed(id, row), self.board.get(&id));
+            let managed = lease.as_ref().and_then(|lease| lease.secrets.managed_chain());
+            if let Some((summary, chain)) = listed.summary.as_mut().zip(managed) {
+                summary.certificates = vec![chain.into()];
+            }
+            listed
+        });
+        listed.collect()
     }
 }
 
 /// Domains add to the owner's, and leave whoever had them. Labels and a quota replace the old ones.
-fn admit(fleet: &Fleet, owner: &PublicKey, granted: &Admission, batch: &mut Batch) {
+fn admit(
+    fleet: &Fleet,
+    owner: &PublicKey,
+    granted: &Admission,
+    has_sites: bool,
+    batch: &mut Batch,
+) {
     for (other, admission) in fleet.owners.iter().filter(|(other, _)| *other != owner) {
         let mut kept = admission.clone();
         kept.domains.retain(|domain| !granted.domains.contains(domain));
@@ -113,8 +107,11 @@ fn admit(fleet: &Fleet, owner: &PublicKey, granted: &Admission, batch: &mut Batc
     admission.domains.sort();
     admission.domains.dedup();
     admission.sites = granted.sites.or(admission.sites);
-    if !granted.labels.is_empty() {
-        admission.labels.clone_from(&granted.labels);
+    if !granted.labels.is_empty() && granted.labels != admission.labels {
+        let earlier = std::mem::replace(&mut admission.labels, granted.labels.clone());
+        if has_sites && !admission.earlier_labels.contains(&earlier) {
+            admission.earlier_labels.push(earlier);
+        }
     }
     Entry::Owner(*owner, admission).put(batch);
 }

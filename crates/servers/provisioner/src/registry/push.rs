@@ -88,6 +88,7 @@ impl Registry {
             };
             plan.change.batch.delete(Table::Annexes, id.as_bytes());
             plan.change.batch.delete(Table::Managed, id.as_bytes());
+            self.leave_group(id, None, &mut plan.change.batch);
             plan.rows.insert(id, row);
         }
         let mut files = self.open_files(caller);
@@ -103,6 +104,7 @@ impl Registry {
                 return Err(RegistryError::NotYours);
             }
             let row = self.store_site(&site, pushed, &mut plan)?;
+            self.leave_group(site.id(), Some(&site), &mut plan.change.batch);
             if plan.rows.insert(site.id(), row).is_some() {
                 return Err(RegistryError::Repeated(site.name.clone()));
             }
@@ -238,7 +240,11 @@ impl Registry {
     }
 
     /// Opens a record with the key that is held, or else with one that its owner has just given.
-    fn record(&self, id: SiteId, given: Option<&Key>) -> Result<Option<Record>, RegistryError> {
+    pub(super) fn record(
+        &self,
+        id: SiteId,
+        given: Option<&Key>,
+    ) -> Result<Option<Record>, RegistryError> {
         let Some(row) = self.row(id)? else { return Ok(None) };
         let held = row.keys.and_then(|name| self.keys.get(&name)).map(|keys| &keys.record);
         Ok(held.or(given).and_then(|key| row.open(id, key)))

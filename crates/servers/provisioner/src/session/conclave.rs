@@ -13,6 +13,8 @@ use protocol::feed::{Applied, Changes, Lease, Reader, Watch, Withheld};
 use protocol::fleet::{Audit, Challenge, Edge, EdgeStatus, Join, Revocation};
 use protocol::logs::Append;
 use protocol::provisioner::{Grant, Holder};
+use protocol::traffic::Report;
+use site::SiteId;
 
 use crate::fleet::Fleet;
 use crate::registry::Held;
@@ -83,6 +85,10 @@ impl Link<'_> {
             }
             Audit::METHOD => request.answer(|call| self.audit(call)).await,
             Append::METHOD => request.answer(|call| self.append(call)).await,
+            Report::METHOD => request.answer_now(|Report(counts)| {
+                self.provisioner.traffic.add(self.for_its_sites(counts)?);
+                Ok(())
+            }),
             Applied::METHOD => request.answer_now(|applied| {
                 self.reader.applied(applied);
                 Ok(())
@@ -158,6 +164,15 @@ impl Link<'_> {
             Peer::Attested(peer) if peer.claims().identity == self.peer.claims().identity => peer,
             _ => return Err("the evidence is not that of the conclave which joined".into()),
         };
+        // A renewal does not send keys again, so the feed must start over without the shared one.
+        if let Ok(before) = self.standing() {
+            let loses = |held: &Held| {
+                held.shares_with(&before.peer, before.audited) && !held.shares_with(&peer, now)
+            };
+            if self.provisioner.board.look(|all| all.values().any(|it| loses(&it.secrets))) {
+                return Err("a policy no longer accepts it for a shared key; join again".into());
+            }
+        }
         if let Some(standing) = self.standing.lock().as_mut() {
             (standing.peer, standing.audited) = (peer, now);
         }
@@ -165,11 +180,17 @@ impl Link<'_> {
         self.session.prove(&self.provisioner.credential, &nonce).await.map_err(|e| e.to_string())
     }
 
-    async fn append(&self, Append(mut blocks): Append) -> Result<(), String> {
+    async fn append(&self, Append(blocks): Append) -> Result<(), String> {
+        let blocks = self.for_its_sites(blocks)?;
+        self.provisioner.on_disk(move |this| Ok(this.logs.append(&blocks)?)).await
+    }
+
+    /// A keyserver speaks only for the sites that it holds.
+    fn for_its_sites<T>(&self, mut items: Vec<(SiteId, T)>) -> Result<Vec<(SiteId, T)>, String> {
         let (provisioner, standing) = (self.provisioner, self.standing()?);
         let holds = |lease: Lease<Held>| standing.release(provisioner, &lease).is_ok();
-        blocks.retain(|(site, _)| provisioner.board.get(site).is_some_and(holds));
-        provisioner.on_disk(move |this| Ok(this.logs.append(&blocks)?)).await
+        items.retain(|(site, _)| provisioner.board.get(site).is_some_and(holds));
+        Ok(items)
     }
 
     /// A revoked edge stays connected to be told so, but may not keep others' changes waiting.
@@ -208,8 +229,9 @@ impl Standing {
         {
             return Err(Withheld::Because(format!("the operator no longer grants you {domain}")));
         }
-        match self.peer.admit(&site.policy, provisioner.clock.now()) {
-            Ok(admitted) => Ok(lease.secrets.release(&admitted)),
+        let now = provisioner.clock.now();
+        match self.peer.admit(&site.policy, now) {
+            Ok(admitted) => Ok(lease.secrets.release(&admitted, now)),
             Err(refusal) => {
                 Err(Withheld::Because(format!("the site's policy refuses a conclave: {refusal}")))
             }

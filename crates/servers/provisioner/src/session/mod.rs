@@ -26,10 +26,10 @@ pub(crate) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream
     match peer {
         Peer::Attested(peer) if peer.role() == Role::Provisioner => {
             let now = provisioner.clock.now();
-            if !provisioner
-                .board
-                .look(|all| all.values().any(|it| peer.admit(&it.site.policy, now).is_ok()))
-            {
+            let is_accepted = (provisioner.board)
+                .look(|all| all.values().any(|it| peer.admit(&it.site.policy, now).is_ok()));
+            // A replica that is still waiting for its first keys must answer for its edges too.
+            if !is_accepted && !provisioner.is_peer(&peer).await {
                 return refuse(stream, "no site here accepts this provisioner").await;
             }
             provisioner.serve_replica(stream, peer).await;

@@ -35,15 +35,21 @@ impl Provisioner {
         let mut sites = self.with_registry(|registry| Ok(registry.list_all())).await?;
         sites.iter_mut().filter_map(|site| site.summary.as_mut()).for_each(|it| it.name.clear());
         sites.sort_by_cached_key(|site| site.summary.as_ref().map(|it| it.domains.clone()));
+        Ok(FleetStatus { sites, ..self.glance() })
+    }
+
+    /// The same without the sites.
+    pub(crate) fn glance(&self) -> FleetStatus {
         let fleet = self.fleet.borrow().clone();
-        Ok(FleetStatus {
+        FleetStatus {
             change: self.position.borrow().number,
             current: *self.current.borrow(),
             edges: self.conclaves.survey(self, &fleet),
             owners: fleet.owners.clone(),
             revocations: fleet.revocations.clone(),
-            sites,
-        })
+            sites: Vec::new(),
+            traffic: self.traffic.totals(|site| self.board.get(site).is_some()),
+        }
     }
 }
 
