@@ -3,27 +3,16 @@
 use std::fs;
 
 use fixtures::{Ca, KeyType, eventually};
-use secret::Certificate;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::{
-    Client, Fleet, Haystack, Http, Load, Origin, Pebble, Phoenix, Request, Wire, assert_contains,
-    canary, files_under, site,
+    Client, Fleet, Haystack, Load, Origin, Pebble, Phoenix, Request, Wire, assert_contains, canary,
+    files_under, site,
 };
 
 /// 32 bytes each, in base64.
 const KEY: &str = "YSBrZXkgZm9yIHRlc3RzLCBhbmQgbm90aGluZyBlbHM=";
 const WRONG_KEY: &str = "YW5vdGhlciBrZXksIHdoaWNoIGlzIG5vdCB0aGUgb24=";
-
-/// Waits until `visitor` gets a certificate that it trusts and that is not `old`.
-#[track_caller]
-fn new_certificate(visitor: &Client, old: Option<&Certificate>) -> Certificate {
-    eventually("a new certificate", || {
-        let stream = visitor.try_handshake(Http::H1).ok()?;
-        let leaf = Certificate::from_der(&stream.conn.peer_certificates()?[0])?;
-        (Some(&leaf) != old).then_some(leaf)
-    })
-}
 
 fn site_command(phoenix: &Phoenix, arguments: &[&str]) -> String {
     phoenix.setup.run(&[&["site"], arguments, &["--state", "state"]].concat()).success()
@@ -55,7 +44,7 @@ fn edges_answer_each_kind_of_challenge_and_a_restart_orders_nothing() {
     let sites = with("a.test", "http-01") + &with("b.test", "tls-alpn-01");
     let mut phoenix = pebble.up(&sites);
     let visitors = ["a.test", "b.test"].map(|domain| pebble.visitor(domain));
-    let first = visitors.each_ref().map(|visitor| new_certificate(visitor, None));
+    let first = visitors.each_ref().map(|visitor| visitor.new_certificate(None));
     assert!(origin.requests().is_empty());
     assert_eq!(visitors[1].get("/").ok(), "hello");
 
@@ -78,22 +67,14 @@ fn when_one_kind_of_challenge_fails_the_next_is_tried_at_once() {
         pebble.table(),
         webhook.address
     ));
-    new_certificate(&pebble.visitor("a.test"), None);
+    pebble.visitor("a.test").new_certificate(None);
     assert_eq!(webhook.requests().len(), 2);
 }
 
 #[test]
 fn a_wildcard_is_proved_through_a_webhook_whose_token_stays_in_the_provisioner() {
     let Some(pebble) = Pebble::start() else { return };
-    let (token, edit) = (canary(), pebble.txt_editor());
-    let webhook = Origin::options().address(&format!("{}:0", pebble.ip)).tls(&pebble.server_leaf());
-    let webhook = webhook.start(move |exchange| {
-        let record: Value = serde_json::from_slice(&exchange.request.body).unwrap();
-        let value =
-            record["value"].as_str().filter(|_| exchange.request.target() == "/dns/present");
-        edit(record["fqdn"].as_str().unwrap(), value);
-        exchange.reply(200, &[], "");
-    });
+    let (token, webhook) = (canary(), pebble.webhook());
     pebble.setup.write("token", format!("{token}\n"));
     let phoenix = pebble.up(&format!(
         "{}{}dns = {{ webhook = 'https://{}/dns', key_file = 'token', wait = '0s' }}",
@@ -101,7 +82,7 @@ fn a_wildcard_is_proved_through_a_webhook_whose_token_stays_in_the_provisioner()
         pebble.table(),
         webhook.address
     ));
-    new_certificate(&pebble.visitor("any.a.test"), None);
+    pebble.visitor("any.a.test").new_certificate(None);
 
     let calls = webhook.requests();
     let paths: Vec<_> = calls.iter().map(|call| call.target()).collect();
@@ -129,7 +110,7 @@ fn a_wildcard_is_proved_by_a_signed_dns_update_once_the_key_is_right() {
     await_status(&phoenix, "the key is wrong (BADSIG)");
     pebble.setup.write("tsig", KEY);
     assert!(phoenix.reload(&sites));
-    new_certificate(&pebble.visitor("any.a.test"), None);
+    pebble.visitor("any.a.test").new_certificate(None);
     // Knot raises the zone's serial for each update that changes it: two records, in and out.
     eventually("the records to be gone", || {
         let zone = fs::read_to_string(pebble.setup.path("knot/a.test.zone")).ok()?;
@@ -161,7 +142,7 @@ fn an_upload_serves_without_a_gap_until_the_ca_accepts_the_account() {
     let load = Load::default().on_new_connections(&either);
     pebble.setup.write("eab", KEY);
     assert!(phoenix.reload(&sites));
-    new_certificate(&pebble.visitor("a.test"), None);
+    pebble.visitor("a.test").new_certificate(None);
     load.advance();
     assert_eq!(load.finish(), [""; 0]);
     assert!(!site_command(&phoenix, &["status", "a.test"]).contains("failed"));
@@ -173,7 +154,7 @@ fn the_cas_advice_renews_one_certificate_and_leaves_the_other() {
     let sites = ["a.test", "b.test"].map(|name| site(name, &origin) + &pebble.table()).concat();
     let phoenix = pebble.up(&sites);
     let [a, b] = ["a.test", "b.test"].map(|domain| pebble.visitor(domain));
-    let (old, other) = (new_certificate(&a, None), new_certificate(&b, None));
+    let (old, other) = (a.new_certificate(None), b.new_certificate(None));
 
     let window = json!({ "start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z" });
     let advice = json!({ "suggestedWindow": window }).to_string();
@@ -181,7 +162,7 @@ fn the_cas_advice_renews_one_certificate_and_leaves_the_other() {
     pebble.manage(Request::post("/set-renewal-info/", body)).ok();
     // The CA is asked again after a push, or else in six hours.
     assert!(phoenix.reload(&sites));
-    assert_ne!(new_certificate(&a, Some(&old)).public_key(), old.public_key());
+    assert_ne!(a.new_certificate(Some(&old)).public_key(), old.public_key());
     assert_eq!(b.certificate(), other.der());
     assert_eq!(pebble.issued(), 3);
     assert_contains(&pebble.log(), "is a replacement of");
@@ -193,7 +174,7 @@ fn a_failed_order_keeps_the_old_certificate_and_shows_in_the_status() {
     let sites = |domains| format!("[[site]]\ndomains = {domains}\n{}", pebble.table());
     let (one, two) = (sites("'a.test'"), sites("['a.test', 'b.test']"));
     let (phoenix, visitor) = (pebble.up(&one), pebble.visitor("a.test"));
-    let old = new_certificate(&visitor, None);
+    let old = visitor.new_certificate(None);
     pebble.stop_ca();
     assert!(phoenix.reload(&two));
     assert_contains(&await_status(&phoenix, "attempt 1 failed"), "could not connect");
@@ -217,12 +198,12 @@ fn the_account_in_the_caa_record_outlasts_the_provisioners_state() {
     let records = site_command(&phoenix, &["caa", "a.test"]);
     let start = format!("\nwww.a.test. IN CAA 0 issue \"ca.test; accounturi=https://{}", pebble.ip);
     assert_contains(&records, &start);
-    let old = new_certificate(&visitor, None);
+    let old = visitor.new_certificate(None);
 
     phoenix.stop();
     fs::remove_dir_all(pebble.setup.state().join("provisioner")).unwrap();
     let phoenix = pebble.up(&sites);
-    new_certificate(&visitor, Some(&old));
+    visitor.new_certificate(Some(&old));
     assert_eq!(site_command(&phoenix, &["caa", "a.test"]), records);
 
     assert!(phoenix.reload(&format!("{sites}account = 'second'")));
@@ -252,7 +233,7 @@ fn an_unknown_challenge_passes_to_the_origin_and_nothing_else_is_served_in_the_c
 #[test]
 fn replicas_order_once_and_a_compromised_edge_costs_the_key_and_the_certificate() {
     let (Some(pebble), mut fleet) = (Pebble::start(), Fleet::new(2, 2)) else { return };
-    let Some(_etcd) = fleet.start_etcd() else { return };
+    let Some(_etcd) = fleet.start_etcd(1) else { return };
     fleet.store += "\nacme_networks = '127.0.0.0/8'";
     let provisioners = [0, 1].map(|n| fleet.provisioner(n));
     provisioners.iter().for_each(|replica| fleet.await_healthy(replica));
@@ -264,12 +245,12 @@ fn replicas_order_once_and_a_compromised_edge_costs_the_key_and_the_certificate(
     fleet.push("ann").success();
     let [kept, broken] =
         edges.each_ref().map(|edge| Client::new(edge.address, "a.test").trusting(&pebble.root()));
-    let old = new_certificate(&kept, None);
-    assert_eq!((new_certificate(&broken, None), pebble.issued()), (old.clone(), 1));
+    let old = kept.new_certificate(None);
+    assert_eq!((broken.new_certificate(None), pebble.issued()), (old.clone(), 1));
 
     let load = Load::default().on_new_connections(&kept);
     fleet.run("operator", "fleet revoke --edge edge1 --compromised").success();
-    assert_ne!(new_certificate(&kept, Some(&old)).public_key(), old.public_key());
+    assert_ne!(kept.new_certificate(Some(&old)).public_key(), old.public_key());
     eventually("the revocation", || (pebble.states() == ["Revoked", "Valid"]).then_some(()));
     assert_eq!(load.finish(), [""; 0]);
     assert!(broken.try_get("/").is_err());

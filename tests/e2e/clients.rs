@@ -54,11 +54,7 @@ fn h2load_gets_every_reply_on_many_streams_at_once() {
 
 #[test]
 fn chromium_trusts_the_local_ca_and_loads_a_page_and_its_script_over_http2() {
-    let (Some(chromium), Some(mut certutil)) =
-        (fixtures::tool("chromium"), fixtures::tool("certutil"))
-    else {
-        return;
-    };
+    let Some(mut certutil) = fixtures::tool("certutil") else { return };
     let origin = Origin::start(|x| match x.request.target() {
         "/" => x.reply(200, &["content-type: text/html"], "<body><script src=/a.js></script>"),
         _ => x.reply(
@@ -84,22 +80,7 @@ fn chromium_trusts_the_local_ca_and_loads_a_page_and_its_script_over_http2() {
     ]);
     run(certutil.arg(phoenix.ca())).success();
 
-    let mut chromium = phoenix.setup.program(chromium.get_program());
-    chromium.args([
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND",
-        "--user-data-dir=profile",
-        "--dump-dom",
-    ]);
-    if rustix::process::geteuid().is_root() {
-        chromium.arg("--no-sandbox");
-    }
+    let Some(mut chromium) = phoenix.setup.chromium() else { return };
     assert_contains(&run(chromium.arg(phoenix.url("/"))).success(), "h2, secure: true");
 }
 

@@ -1,9 +1,14 @@
 //! An operator, owners and edges, each with their own state, around one provisioner.
 
+use std::net::TcpStream;
+use std::path::Path;
+
 use fixtures::eventually;
 use serde_json::json;
 
-use crate::harness::{Fleet, Http, Origin, Phoenix, Request, admin, assert_contains};
+use crate::harness::{
+    Fleet, Http, Network, Origin, Phoenix, Request, Setup, admin, assert_contains,
+};
 
 fn origin() -> Origin {
     Origin::start(|x| x.reply(200, &["cache-control: max-age=600"], "page"))
@@ -205,4 +210,85 @@ fn up_keeps_a_pushed_site_through_a_reload_and_a_new_build() {
     assert!(phoenix.reload(&crate::harness::site("localhost", &origin)), "with a new local key");
     phoenix.stop();
     setup.copy_binary("rebuilt").up_with(&["phoenix.toml"]).visitor("more.test").get("/").ok();
+}
+
+#[test]
+fn an_edge_serves_another_fleet_within_its_domains_and_never_under_a_name_of_the_first() {
+    let (first, other, origin) = (Fleet::new(1, 2), Fleet::new(1, 0), origin());
+    let policy = |fleet: &Fleet| std::fs::read_to_string(fleet.setup.path("policy.toml")).unwrap();
+    other.setup.write("policy.toml", policy(&other) + &policy(&first));
+    let _provisioners = [first.provisioner(0), other.provisioner(0)];
+    let (tokens, replica) = ([first.token(), other.token()], other.replica(0));
+    let edges = [(0, ""), (1, ", domains = 'b.test'")].map(|(n, bound)| {
+        let table = format!("provisioners = '{replica}', join_token = '{}'{bound}", tokens[1]);
+        first.edge(n, &tokens[0], &format!("other_fleets = [{{ {table} }}]"))
+    });
+    eventually("both edges in both fleets", || {
+        let edges =
+            |fleet: &Fleet| fleet.json("operator", "fleet drain edge0 --undo")["edges"] == 2;
+        let known =
+            |fleet: &Fleet| fleet.run("operator", "fleet status").success().contains("edge0");
+        [&first, &other].into_iter().all(|fleet| known(fleet) && edges(fleet)).then_some(())
+    });
+    first.admit("ann", "a.test");
+    other.admit("bob", "test");
+    let served = |domain| edges.each_ref().map(|edge| other.mark(edge, domain).is_some());
+    let push = |domain| {
+        other.write_site("bob", domain, &origin, "bob", "");
+        other.push("bob")
+    };
+    assert_contains(&push("www.b.test").success(), "is live on 2 edges");
+    assert_eq!(served("www.b.test"), [true, true]);
+    assert_contains(&push("www.a.test").failure(1), "does not let this fleet serve www.a.test");
+    assert_eq!(served("www.a.test"), [true, false]);
+
+    // The first fleet's name comes first, though it came later and is only a wildcard.
+    first.write_site("ann", "*.a.test", &origin, "ann", "");
+    first.push("ann").success();
+    assert!(edges.iter().all(|edge| first.mark(edge, "www.a.test").unwrap() == "ann"));
+    push("www.a.test").failure(1);
+    assert_contains(&other.run("bob", "site status www.a.test").success(), "for its own fleet");
+    assert_eq!(served("www.a.test"), [false, false]);
+
+    other.run("operator", "fleet revoke --edge edge0").success();
+    assert_eq!(served("www.b.test"), [false, true]);
+    assert_eq!(first.mark(&edges[0], "www.a.test").unwrap(), "ann");
+}
+
+#[test]
+fn with_more_links_than_descriptors_a_provisioner_sheds_load_and_names_the_limit() {
+    let fleet = Fleet::new(1, 0);
+    fleet.provisioner(0).stop();
+    let mut command = fleet.setup.program("sh");
+    let script = r#"ulimit -n 100 && exec "$0" provisioner provisioner0.toml --state provisioner0"#;
+    command.args(["-c", script, env!("CARGO_BIN_EXE_phoenix")]);
+    let provisioner = Phoenix::start(&fleet.setup, command);
+    let silent: Vec<_> = (0..150).map(|_| TcpStream::connect(fleet.replica(0)).unwrap()).collect();
+    eventually("the log", || {
+        provisioner.stderr().contains("limit of 100 open files").then_some(())
+    });
+    assert_eq!(admin(&provisioner, "/healthz"), "ok\n");
+    drop(silent);
+    fleet.insist("operator", "fleet token");
+}
+
+/// On a network of its own, since the guide uses the default ports.
+#[test]
+fn the_commands_of_the_first_fleet_work_as_the_guide_gives_them() {
+    let (Some(_network), setup) = (Network::new(&[]), Setup::new()) else { return };
+    let blocks = include_str!("../../docs/fleet.md").split("```sh\n").skip(1);
+    let blocks = blocks.map(|rest| rest.split_once("```").unwrap().0).take(2).collect::<String>();
+    let owner = secret::Signer::generate().public_key().to_string();
+    // A reader waits for each server's ready line.
+    let script = blocks
+        .replace(" &\n", " > ready &\nuntil grep -qs ready ready; do sleep 0.05; done; rm ready\n")
+        .replace("OWNER_ID", &owner);
+    let folder = Path::new(env!("CARGO_BIN_EXE_phoenix")).parent().unwrap().display();
+    let mut shell = setup.program("sh");
+    shell.args(["-ec", &format!("PATH='{folder}':$PATH\n{script}echo the end.\nwait")]);
+    let shell = Phoenix::spawn(&setup, shell);
+    shell.line_after("the end");
+    for words in ["  serving  ", &format!("{owner}  sites 0  example.com")] {
+        assert_contains(&shell.stdout(), words);
+    }
 }

@@ -1,116 +1,19 @@
-//! Provisioners on a real etcd with TLS, which are killed, destroyed and upgraded under traffic.
+//! The guides in docs/replicas.md: moving to etcd, upgrading, backup and recovery.
 
 use std::fs;
 
 use fixtures::eventually;
-use serde_json::Value;
 
-use crate::harness::{Fleet, Load, Origin, Phoenix, assert_contains, canary, run};
+use crate::harness::{Fleet, Load, Origin, Phoenix, assert_contains, run};
 
 fn origin() -> Origin {
     Origin::start(|x| x.reply(200, &[], "page"))
 }
 
-/// A push may fail while etcd elects a leader. Once one is acknowledged, it must stay.
-fn push(fleet: &Fleet, who: &str) {
-    eventually("a push", || {
-        fleet
-            .setup
-            .command(&["site", "push", &format!("{who}.toml"), "--state", who])
-            .output()
-            .unwrap()
-            .status
-            .success()
-            .then_some(())
-    });
-}
-
-fn await_mark(fleet: &Fleet, edges: &[Phoenix], domain: &str, mark: &str) {
-    for edge in edges {
-        eventually(mark, || fleet.mark(edge, domain).filter(|served| served == mark));
-    }
-}
-
-fn await_open(fleet: &Fleet, n: u16, sites: usize) {
-    let replica = fleet.replica(n);
-    fleet
-        .run("operator", &format!("owner init --policy policy.toml --provisioner {replica}"))
-        .success();
-    eventually("the replica's keys", || {
-        let status = fleet
-            .setup
-            .command(&["fleet", "status", "--json", "--state", "operator"])
-            .output()
-            .unwrap();
-        let status: Value = serde_json::from_slice(&status.stdout).ok()?;
-        (status["sites"].as_array()?.iter().filter(|site| site["state"] == "open").count() == sites)
-            .then_some(())
-    });
-}
-
-#[test]
-fn no_acknowledged_change_and_no_request_is_lost_while_each_part_is_killed_in_turn() {
-    let (mut fleet, origin, secret) = (Fleet::new(3, 3), origin(), canary());
-    let mut embedded = fleet.provisioner(0);
-    let token = fleet.token();
-    let edges = [0, 1, 2].map(|n| fleet.edge(n, &token, ""));
-    let ids = [fleet.admit("ann", "a.test"), fleet.admit("bob", "b.test")];
-    fleet.write_site("ann", "a.test", &origin, "start", "");
-    let leaf = fleet.write_site("bob", "b.test", &origin, &secret, "");
-    ["ann", "bob"].into_iter().for_each(|who| push(&fleet, who));
-    let load = edges.iter().fold(Load::default(), |load, edge| {
-        load.on_open_connections(&fleet.visitor(edge, "a.test"))
-    });
-
-    // The move from the embedded store keeps everything.
-    embedded.stop();
-    let Some(mut etcd) = fleet.start_etcd() else { return };
-    let mut replicas = Vec::from([0, 1, 2].map(|n| fleet.provisioner(n)));
-    replicas.iter().for_each(|replica| fleet.await_healthy(replica));
-    (0..3).for_each(|n| await_open(&fleet, n, 2));
-
-    for n in 0..3 {
-        drop((replicas.remove(0), etcd.remove(0)));
-        let mark = format!("without-{n}");
-        fleet.write_site("ann", "a.test", &origin, &mark, "");
-        push(&fleet, "ann");
-        await_mark(&fleet, &edges, "a.test", &mark);
-        etcd.extend(fleet.etcd_node(n));
-        replicas.push(fleet.provisioner(n));
-        fleet.await_healthy(&replicas[2]);
-    }
-    await_mark(&fleet, &edges, "b.test", &secret);
-
-    let stored = fleet.etcdctl(&["get", "--prefix", "phoenix/"]);
-    let holds = |text: &[u8]| stored.windows(text.len()).any(|bytes| bytes == text);
-    let key = secret::TlsKey::read_all(leaf.key_pem.as_bytes()).unwrap().remove(0);
-    assert!(holds(ids[1].as_bytes()), "the search works");
-    assert!(
-        !holds(secret.as_bytes())
-            && !holds(origin.url().as_bytes())
-            && !holds(&key.as_ref().expose()[40..60])
-    );
-    assert_eq!(load.finish(), [""; 0]);
-
-    // With all state destroyed, admission and a push by each owner restore service.
-    drop((replicas, edges));
-    fleet.etcdctl(&["del", "--prefix", "phoenix/"]);
-    fleet.destroy("provisioner2/provisioner");
-    let replica = fleet.provisioner(2);
-    fleet.await_healthy(&replica);
-    for (who, domain) in [("ann", "a.test"), ("bob", "b.test")] {
-        fleet.admit(who, domain);
-        push(&fleet, who);
-    }
-    let edges = [fleet.edge(0, &fleet.token(), "")];
-    await_mark(&fleet, &edges, "a.test", "without-2");
-    await_mark(&fleet, &edges, "b.test", &secret);
-}
-
 #[test]
 fn a_fleet_rolls_to_a_new_build_and_back_with_one_owner_absent() {
     let (mut fleet, origin) = (Fleet::new(2, 2), origin());
-    let Some(_etcd) = fleet.start_etcd() else { return };
+    let Some(_etcd) = fleet.start_etcd(1) else { return };
     let (old, new) = (fleet.setup.clone(), fleet.setup.clone().copy_binary("new"));
     let (old_policy, new_policy) =
         (fs::read_to_string(old.path("policy.toml")).unwrap(), fleet.policy(&new, 2));
@@ -118,13 +21,13 @@ fn a_fleet_rolls_to_a_new_build_and_back_with_one_owner_absent() {
     fleet.await_healthy(&replicas[0]);
     let (token, bob) = (fleet.token(), fleet.admit("bob", "b.test"));
     fleet.write_site("bob", "b.test", &origin, "bob", "");
-    push(&fleet, "bob");
+    fleet.insist("bob", "site push bob.toml");
 
     // Bob's policy names the old build only, and he is not heard from again.
     old.write("new.toml", &new_policy).write("policy.toml", old_policy + &new_policy);
     let ann = fleet.admit("ann", "a.test");
     fleet.write_site("ann", "a.test", &origin, "ann", "");
-    push(&fleet, "ann");
+    fleet.insist("ann", "site push ann.toml");
     fleet.init("operator");
     let check = old
         .command(&["fleet", "upgrade", "--check", "new.toml", "--state", "operator"])
@@ -135,18 +38,18 @@ fn a_fleet_rolls_to_a_new_build_and_back_with_one_owner_absent() {
 
     let steady = [fleet.edge(0, &token, "")];
     let visitors = ["a.test", "b.test"].map(|domain| fleet.visitor(&steady[0], domain));
-    await_mark(&fleet, &steady, "a.test", "ann");
-    await_mark(&fleet, &steady, "b.test", "bob");
+    fleet.await_mark(&steady, "a.test", "ann");
+    fleet.await_mark(&steady, "b.test", "bob");
     let load = visitors.iter().fold(Load::default(), Load::on_open_connections);
     for (build, open) in [(&new, 1), (&old, 2)] {
         for n in 0..2 {
             replicas.remove(0).stop();
             replicas.push(fleet.provisioner_of(build, n));
             fleet.await_healthy(&replicas[1]);
-            await_open(&fleet, n, open);
+            fleet.await_open(n, open);
         }
         let upgraded = [fleet.edge_of(build, 1, &token, "origin_networks = '127.0.0.0/8'")];
-        await_mark(&fleet, &upgraded, "a.test", "ann");
+        fleet.await_mark(&upgraded, "a.test", "ann");
         assert_eq!(
             fleet.mark(&upgraded[0], "b.test").is_some(),
             open == 2,
@@ -167,8 +70,8 @@ fn a_store_that_is_put_back_is_refused_by_the_owner_and_the_edge_that_saw_the_ne
         ("new", ["copy/.", "provisioner0/provisioner"]),
     ] {
         fleet.write_site("ann", "a.test", &origin, mark, "");
-        push(&fleet, "ann");
-        await_mark(&fleet, &edges, "a.test", mark);
+        fleet.insist("ann", "site push ann.toml");
+        fleet.await_mark(&edges, "a.test", mark);
         provisioner.stop();
         run(fleet.setup.program("cp").arg("-a").args(copy)).success();
         provisioner = fleet.provisioner(0);
@@ -182,4 +85,96 @@ fn a_store_that_is_put_back_is_refused_by_the_owner_and_the_edge_that_saw_the_ne
     assert_eq!(fleet.mark(&edges[0], "a.test").unwrap(), "new");
     fleet.write_site("ann", "a.test", &origin, "mended", "");
     assert_contains(&fleet.push("ann").success(), "version 3 is live");
+}
+
+#[test]
+fn a_move_to_etcd_keeps_everything_and_so_does_the_loss_of_a_replica_or_of_etcd() {
+    let (mut fleet, origin) = (Fleet::new(2, 1), origin());
+    let mut embedded = fleet.provisioner(0);
+    let (token, ann) = (fleet.token(), fleet.admit("ann", "a.test"));
+    let edge = fleet.edge(0, &token, "");
+    fleet.write_site("ann", "a.test", &origin, "1", "");
+    fleet.push("ann").success();
+    fleet.run("operator", "fleet revoke --label retired").success();
+    let decided = |fleet: &Fleet| {
+        let status = fleet.json("operator", "fleet status");
+        (status["owners"][&ann]["domains"].clone(), status["revocations"].clone())
+    };
+    let (before, visitor) = (decided(&fleet), fleet.visitor(&edge, "a.test"));
+    let load = Load::gentle().on_new_connections(&visitor);
+
+    embedded.stop();
+    let Some(etcd) = fleet.start_etcd(1) else { return };
+    let first = fleet.provisioner(0);
+    fleet.await_healthy(&first);
+    let second = fleet.provisioner(1);
+    fleet.await_open(1, 1);
+
+    // A push to a replica that has lost everything, while the other lives, makes no second state.
+    second.kill();
+    fleet.destroy("provisioner1/provisioner");
+    let second = fleet.provisioner(1);
+    let only = format!("owner init --policy policy.toml --provisioner {}", fleet.replica(1));
+    fleet.run("ann", &only).success();
+    fleet.insist("ann", "site push ann.toml");
+    let versions = |n| {
+        let sites = fleet.await_open(n, 1);
+        sites.iter().map(|site| site["version"].clone()).collect::<Vec<_>>()
+    };
+    eventually("one state", || (versions(0) == versions(1) && versions(0) != [1]).then_some(()));
+    let stored = versions(0);
+
+    etcd.into_iter().chain([first, second]).for_each(Phoenix::kill);
+    ["etcd0", "provisioner0/provisioner"].into_iter().for_each(|lost| fleet.destroy(lost));
+    let (_etcd, last) = (fleet.etcd_node(0), fleet.provisioner(1));
+    fleet.await_healthy(&last);
+    let _first = fleet.provisioner(0);
+    assert_eq!((versions(0), decided(&fleet)), (stored, before));
+    assert_eq!(load.finish(), [""; 0]);
+    edge.kill();
+    fleet.await_mark([&fleet.edge(0, &token, "")], "a.test", "1");
+}
+
+#[test]
+fn a_snapshot_of_etcd_is_refused_by_a_replica_that_saw_more_and_restores_an_empty_one() {
+    let (mut fleet, origin) = (Fleet::new(1, 1), origin());
+    let Some(etcd) = fleet.start_etcd(1) else { return };
+    let replica = fleet.provisioner(0);
+    fleet.await_healthy(&replica);
+    let token = fleet.token();
+    fleet.admit("ann", "a.test");
+    fleet.write_site("ann", "a.test", &origin, "1", "");
+    fleet.insist("ann", "site push ann.toml");
+    fleet.etcdctl(&["snapshot", "save", "backup"]);
+    fleet.insist("ann", "site purge a.test --all");
+
+    etcd.into_iter().for_each(Phoenix::kill);
+    fleet.restore_etcd(0, "backup");
+    let _etcd = fleet.etcd_node(0);
+    eventually("the refusal", || replica.stderr().contains("to an older state").then_some(()));
+    fleet.run("ann", "site list").failure(1);
+
+    replica.kill();
+    fleet.destroy("provisioner0/provisioner");
+    let replica = fleet.provisioner(0);
+    fleet.await_healthy(&replica);
+    assert_contains(&fleet.run("ann", "site list").success(), "locked");
+    fleet.insist("ann", "site push ann.toml");
+    fleet.await_mark([&fleet.edge(0, &token, "")], "a.test", "1");
+}
+
+#[test]
+fn a_copy_of_the_store_restores_a_provisioner_with_no_owner_at_hand() {
+    let (fleet, origin) = (Fleet::new(1, 1), origin());
+    let (mut provisioner, token) = (fleet.provisioner(0), fleet.token());
+    fleet.admit("ann", "a.test");
+    fleet.write_site("ann", "a.test", &origin, "1", "");
+    fleet.push("ann").success();
+    provisioner.stop();
+    let store = "provisioner0/provisioner/store.redb";
+    let backup = fs::read(fleet.setup.path(store)).unwrap();
+    fleet.destroy("provisioner0/provisioner");
+    fleet.setup.write(store, backup);
+    let _provisioner = fleet.provisioner(0);
+    assert_eq!(fleet.mark(&fleet.edge(0, &token, ""), "a.test").unwrap(), "1");
 }

@@ -1,7 +1,7 @@
 //! A visitor, over HTTP/1.1 or HTTP/2 and TLS.
 
 use std::error::Error;
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, LazyLock};
 
@@ -163,6 +163,30 @@ impl Client {
     #[track_caller]
     pub fn certificate(&self) -> CertificateDer<'static> {
         self.try_handshake(Http::H1).unwrap().conn.peer_certificates().unwrap()[0].clone()
+    }
+
+    /// Waits until it gets a certificate that it trusts and that is not `old`.
+    #[track_caller]
+    pub fn new_certificate(&self, old: Option<&secret::Certificate>) -> secret::Certificate {
+        fixtures::eventually("a new certificate", || {
+            let stream = self.try_handshake(Http::H1).ok()?;
+            let leaf = secret::Certificate::from_der(&stream.conn.peer_certificates()?[0])?;
+            (Some(&leaf) != old).then_some(leaf)
+        })
+    }
+
+    /// A visitor who keeps their tickets. Each call is a visit, and says whether its session was
+    /// resumed, or nothing if it did not get status 200.
+    pub fn returning(&self) -> impl Fn() -> Option<bool> + use<> {
+        let (client, config) = (self.clone(), self.config(Http::H1));
+        move || {
+            let socket = patient(TcpStream::connect(client.address).ok()?).ok()?;
+            let tls = ClientConnection::new(config.clone(), client.name()).unwrap();
+            let (mut stream, mut status) = (StreamOwned::new(tls, socket), [0; 12]);
+            write!(stream, "GET / HTTP/1.1\r\nHost: {}\r\n\r\n", client.domain).ok()?;
+            stream.read_exact(&mut status).ok().filter(|()| status.ends_with(b"200"))?;
+            Some(stream.conn.handshake_kind() == Some(rustls::HandshakeKind::Resumed))
+        }
     }
 
     fn config(&self, http: Http) -> Arc<ClientConfig> {

@@ -1,13 +1,14 @@
-//! A fleet on loopback: each provisioner, edge, owner and etcd node has its own state folder.
+//! A fleet, on loopback or on a [`Network`]: each provisioner, edge, owner and etcd node has its own
+//! state folder.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::process::{Child, Stdio};
 
 use fixtures::{Ca, KeyType, Leaf, eventually};
 use serde_json::Value;
 
-use super::{Client, Finished, Origin, Phoenix, Setup, run};
+use super::pebble::{EDGE_HTTP, EDGE_HTTPS, own_loopback};
+use super::{Client, Finished, Network, Origin, Phoenix, Setup, run};
 
 pub struct Fleet {
     pub setup: Setup,
@@ -15,23 +16,31 @@ pub struct Fleet {
     pub ca: Ca,
     /// This fleet's own loopback address, so that its fixed ports are free.
     ip: Ipv4Addr,
+    pub network: Option<Network>,
     replicas: u16,
+    pub(super) etcd_nodes: u16,
     /// More lines of `[provisioner]`.
     pub store: String,
     operator: String,
 }
 
-/// Killed on drop.
-pub struct EtcdNode(Child);
-
 impl Fleet {
     /// Makes the operator, and `policy.toml` for this many provisioners and edges.
     pub fn new(replicas: u16, edges: u16) -> Self {
-        let [a, b, c] = secret::random();
-        let ip = Ipv4Addr::new(127, a.clamp(1, 254), b, c.clamp(1, 254));
-        let (store, operator) = Default::default();
-        let mut fleet =
-            Self { setup: Setup::new(), ca: Ca::generate(), ip, replicas, store, operator };
+        Self::on_network(None, replicas, edges)
+    }
+
+    /// This many etcd nodes, provisioners and edges, each on a host named like its state folder.
+    pub fn apart(count: u16) -> Option<Self> {
+        let named = |role| (0..count).map(move |n| format!("{role}{n}"));
+        let hosts: Vec<_> = ["etcd", "provisioner", "edge"].into_iter().flat_map(named).collect();
+        Some(Self::on_network(Some(Network::new(&hosts)?), count, count))
+    }
+
+    fn on_network(network: Option<Network>, replicas: u16, edges: u16) -> Self {
+        let (setup, ca, ip) = (Setup::new(), Ca::generate(), own_loopback());
+        let (etcd_nodes, store, operator) = Default::default();
+        let mut fleet = Self { setup, ca, ip, network, replicas, etcd_nodes, store, operator };
         fleet.setup.write("policy.toml", fleet.policy(&fleet.setup, edges));
         fleet.operator = fleet.init("operator");
         fleet
@@ -101,7 +110,7 @@ impl Fleet {
     }
 
     pub fn replica(&self, n: u16) -> SocketAddr {
-        (self.ip, 7000 + n).into()
+        (self.ip_of("provisioner", n), 7000 + n).into()
     }
 
     pub fn provisioner(&self, n: u16) -> Phoenix {
@@ -110,9 +119,7 @@ impl Fleet {
 
     pub fn provisioner_of(&self, build: &Setup, n: u16) -> Phoenix {
         let (listen, operator, store) = (self.replica(n), &self.operator, &self.store);
-        let table = format!(
-            "listen = '{listen}'\nadmin = '127.0.0.1:0'\noperator_key = '{operator}'\n{store}"
-        );
+        let table = format!("listen = '{listen}'\noperator_key = '{operator}'\n{store}");
         self.server(build, "provisioner", n, &table)
     }
 
@@ -122,8 +129,12 @@ impl Fleet {
     }
 
     pub fn edge_of(&self, build: &Setup, n: u16, token: &str, lines: &str) -> Phoenix {
+        let listen = match (&self.network, self.public_ip("edge", n)) {
+            (Some(_), ip) => format!("listen = '{ip}:{EDGE_HTTPS}'\nhttp = '{ip}:{EDGE_HTTP}'"),
+            (None, ip) => format!("listen = '{ip}:0'"),
+        };
         let table = format!(
-            "name = 'edge{n}'\nlisten = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\nworkers = 1\n\
+            "name = 'edge{n}'\n{listen}\nworkers = 1\n\
              provisioners = {}\njoin_token = '{token}'\n{lines}",
             self.all_replicas()
         );
@@ -139,58 +150,45 @@ impl Fleet {
         Some(self.visitor(edge, domain).try_get("/").ok()?.header("x-mark")?.to_string())
     }
 
-    /// Starts three nodes that ask for client certificates, and makes them the fleet's store.
-    pub fn start_etcd(&mut self) -> Option<Vec<EtcdNode>> {
-        fixtures::tool("etcdctl")?;
-        self.setup.write("etcd-ca.pem", self.ca.pem());
-        self.setup.write_leaf("etcd", &self.ca.issue(&[&self.ip.to_string()], KeyType::P256));
-        let urls: Vec<String> = (0..3).map(|n| self.etcd_url(n)).collect();
-        self.store = format!(
-            "peers = {}\nstore = {{ etcd = {urls:?}, ca = 'etcd-ca.pem', cert = 'etcd.crt', key = 'etcd.key' }}",
-            self.all_replicas()
-        );
-        let nodes = (0..3).map(|n| self.etcd_node(n)).collect();
-        self.etcdctl(&["get", "ready"]);
-        nodes
+    /// Waits until each of the edges serves this mark.
+    #[track_caller]
+    pub fn await_mark<'a>(
+        &self,
+        edges: impl IntoIterator<Item = &'a Phoenix>,
+        domain: &str,
+        mark: &str,
+    ) {
+        for edge in edges {
+            eventually(mark, || self.mark(edge, domain).filter(|served| served == mark));
+        }
     }
 
-    pub fn etcd_node(&self, n: u16) -> Option<EtcdNode> {
-        let peer = |n| format!("http://{}:{}", self.ip, 7200 + n);
-        let cluster: Vec<String> = (0..3).map(|n| format!("n{n}={}", peer(n))).collect();
-        let (url, peer, cluster) = (self.etcd_url(n), peer(n), cluster.join(","));
-        let flags = format!(
-            "--name n{n} --data-dir etcd{n} --listen-client-urls {url} --advertise-client-urls {url} \
-             --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster {cluster} \
-             --cert-file etcd.crt --key-file etcd.key --trusted-ca-file etcd-ca.pem --client-cert-auth"
-        );
-        fixtures::tool("etcd")?;
-        let mut etcd = self.setup.program("etcd");
-        Some(EtcdNode(
-            etcd.args(flags.split(' '))
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .unwrap(),
-        ))
+    /// Waits until replica `n` has the keys of this many sites, and returns its list of all sites.
+    #[track_caller]
+    pub fn await_open(&self, n: u16, sites: usize) -> Vec<Value> {
+        let own = format!("owner init --policy policy.toml --provisioner {}", self.replica(n));
+        self.run("operator", &own).success();
+        let all = eventually("the replica's keys", || {
+            let status = self.run("operator", "fleet status --json").stdout;
+            let all = serde_json::from_str::<Value>(&status).ok()?["sites"].as_array()?.clone();
+            (all.iter().filter(|site| site["state"] == "open").count() == sites).then_some(all)
+        });
+        self.init("operator");
+        all
     }
 
-    /// Tries until the cluster does it.
-    pub fn etcdctl(&self, arguments: &[&str]) -> Vec<u8> {
-        let urls: Vec<String> = (0..3).map(|n| self.etcd_url(n)).collect();
-        let flags = format!(
-            "--endpoints={} --cacert=etcd-ca.pem --cert=etcd.crt --key=etcd.key",
-            urls.join(",")
-        );
-        eventually("etcd", || {
-            let output = self
-                .setup
-                .program("etcdctl")
-                .args(flags.split(' '))
-                .args(arguments)
-                .output()
-                .unwrap();
-            output.status.success().then_some(output.stdout)
-        })
+    /// A change may fail while etcd elects a leader. This tries until one is acknowledged.
+    #[track_caller]
+    pub fn insist(&self, who: &str, line: &str) {
+        let mut said = String::new();
+        eventually(line, || {
+            let Finished { code, stderr, .. } = self.run(who, line);
+            if code != Some(0) && stderr != said {
+                eprintln!("{who}: {line}: {stderr}");
+            }
+            said = stderr;
+            (code == Some(0) || said.contains("the change is stored")).then_some(())
+        });
     }
 
     /// Waits until a replica is in touch with its store.
@@ -204,18 +202,36 @@ impl Fleet {
         fs::remove_dir_all(self.setup.path(folder)).unwrap();
     }
 
-    fn etcd_url(&self, n: u16) -> String {
-        format!("https://{}:{}", self.ip, 7100 + n)
+    /// Where the other servers reach a host.
+    pub(super) fn ip_of(&self, role: &str, n: u16) -> Ipv4Addr {
+        self.network.as_ref().map_or(self.ip, |network| network.inside(&format!("{role}{n}")))
     }
 
-    fn all_replicas(&self) -> String {
+    /// Where visitors reach it.
+    fn public_ip(&self, role: &str, n: u16) -> Ipv4Addr {
+        let outside = |network: &Network| network.outside(&format!("{role}{n}"));
+        self.network.as_ref().map_or(Ipv4Addr::LOCALHOST, outside)
+    }
+
+    pub(super) fn on<T>(&self, role: &str, n: u16, start: impl FnOnce() -> T) -> T {
+        match &self.network {
+            Some(network) => network.on(&format!("{role}{n}"), start),
+            None => start(),
+        }
+    }
+
+    pub(super) fn all_replicas(&self) -> String {
         format!("{:?}", (0..self.replicas).map(|n| self.replica(n).to_string()).collect::<Vec<_>>())
     }
 
     fn server(&self, build: &Setup, role: &str, n: u16, table: &str) -> Phoenix {
         let (state, file) = (format!("{role}{n}"), format!("{role}{n}.toml"));
-        build.write(&file, format!("[{role}]\nplatform = 'sim'\n{table}\n"));
-        Phoenix::start(build, build.command(&[role, &file, "--state", &state]))
+        let ip = self.public_ip(role, n);
+        build.write(&file, format!("[{role}]\nplatform = 'sim'\nadmin = '{ip}:0'\n{table}\n"));
+        let command = build.command(&[role, &file, "--state", &state]);
+        let mut server = self.on(role, n, || Phoenix::start(build, command));
+        server.address.set_ip(ip.into());
+        server
     }
 }
 
@@ -223,11 +239,4 @@ impl Fleet {
 pub fn admin(server: &Phoenix, path: &str) -> String {
     let url = format!("http://{}{path}", server.line_after("phoenix: admin on "));
     run(server.setup.program("curl").args(["-s", &url])).success()
-}
-
-impl Drop for EtcdNode {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }

@@ -14,6 +14,8 @@ use super::{Client, Connection, Http, Request};
 pub struct Load {
     stopped: Arc<AtomicBool>,
     visitors: Vec<Visitor>,
+    /// On top of the usual pause.
+    rest: Duration,
 }
 
 struct Visitor {
@@ -25,6 +27,11 @@ struct Visitor {
 const PAUSE: Duration = Duration::from_millis(2);
 
 impl Load {
+    /// For a long test: each visitor asks a few times a second.
+    pub fn gentle() -> Self {
+        Self { stopped: Arc::default(), visitors: Vec::new(), rest: 75 * PAUSE }
+    }
+
     /// Adds one HTTP/1.1 and one HTTP/2 visitor who never reconnect.
     pub fn on_open_connections(mut self, client: &Client) -> Self {
         for http in Http::BOTH {
@@ -61,12 +68,13 @@ impl Load {
     fn add(&mut self, mut ask: impl FnMut() -> Result<(), String> + Send + 'static) {
         let asked = Arc::new(AtomicUsize::new(0));
         let (count, stopped, start) = (asked.clone(), self.stopped.clone(), Instant::now());
+        let pause = PAUSE + self.rest;
         let failures = thread::spawn(move || {
             let mut failures = Vec::new();
             while !stopped.load(Ordering::SeqCst) && start.elapsed() < 2 * PATIENCE {
                 failures.extend(ask().err());
                 count.fetch_add(1, Ordering::SeqCst);
-                thread::sleep(PAUSE);
+                thread::sleep(pause);
             }
             failures
         });

@@ -2,9 +2,11 @@
 //! blocks, gives up after [`fixtures::PATIENCE`] and panics unless its name starts with `try_`.
 
 mod client;
+mod etcd;
 mod fleet;
 mod host;
 mod load;
+mod network;
 mod origin;
 mod pebble;
 mod phoenix;
@@ -17,6 +19,7 @@ pub use client::{Client, Connection, Http, Request};
 pub use fleet::{Fleet, admin};
 pub use host::LyingHost;
 pub use load::Load;
+pub use network::Network;
 pub use origin::{Exchange, Gate, Origin, closed_port};
 pub use pebble::Pebble;
 pub use phoenix::Phoenix;

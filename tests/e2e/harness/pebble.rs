@@ -10,36 +10,42 @@ use std::process::{Child, Command, Stdio};
 use fixtures::{Ca, KeyType, Leaf, eventually, tool};
 use serde_json::{Value, json};
 
-use super::{Client, Http, Message, Phoenix, Request, Setup, Wire, noise};
+use super::{Client, Http, Message, Origin, Phoenix, Request, Setup, Wire};
 
 pub struct Pebble {
     pub setup: Setup,
-    /// Every name resolves to it.
+    /// On loopback, every name resolves to it.
     pub ip: Ipv4Addr,
     /// Vouches for the CA's own server, as `acme-ca.pem`.
     pub server_ca: Ca,
     children: Vec<Child>,
 }
 
-const EDGE_HTTPS: u16 = 24443;
-const EDGE_HTTP: u16 = 24080;
+pub(super) const EDGE_HTTPS: u16 = 24443;
+pub(super) const EDGE_HTTP: u16 = 24080;
 const ACME: u16 = 24000;
 const MANAGEMENT: u16 = 24001;
 const DNS: u16 = 24053;
 const DNS_MANAGEMENT: u16 = 24055;
 
 impl Pebble {
-    /// With a DNS server that takes TXT records by [`Self::txt_editor`].
+    /// With a DNS server that takes TXT records by [`Self::webhook`].
     pub fn start() -> Option<Self> {
         Self::start_with(json!({}))
     }
 
     /// `settings` go into Pebble's config.
     pub fn start_with(settings: Value) -> Option<Self> {
-        let (mut pebble, mut dns) = (Self::new(), tool("pebble-challtestsrv")?);
+        let ip = own_loopback();
+        Self::start_at(ip, ip, settings)
+    }
+
+    /// It listens on `ip`, and every name resolves to `edge`.
+    pub fn start_at(ip: Ipv4Addr, edge: Ipv4Addr, settings: Value) -> Option<Self> {
+        let (mut pebble, mut dns) = (Self::new(ip), tool("pebble-challtestsrv")?);
         // It would start these on every interface.
         dns.args(["-http01=", "-https01=", "-tlsalpn01=", "-doh=", "-defaultIPv6="]);
-        dns.arg(format!("-defaultIPv4={}", pebble.ip));
+        dns.arg(format!("-defaultIPv4={edge}"));
         dns.arg(format!("-dnsserver={}", pebble.at(DNS)));
         dns.arg(format!("-management={}", pebble.at(DNS_MANAGEMENT)));
         pebble.spawn("dns", dns, &[DNS, DNS_MANAGEMENT]);
@@ -48,7 +54,7 @@ impl Pebble {
 
     /// With Knot serving the zone `a.test`, which the TSIG key `update` may change.
     pub fn start_with_knot(key: &str) -> Option<Self> {
-        let (mut pebble, mut knot) = (Self::new(), tool("knotd")?);
+        let (mut pebble, mut knot) = (Self::new(own_loopback()), tool("knotd")?);
         let (ip, folder) = (pebble.ip, pebble.setup.path("knot"));
         let zone = format!("@ 60 SOA ns me 1 60 60 600 1\n@ 60 NS ns\nns 60 A {ip}\n");
         let folder = folder.display();
@@ -64,9 +70,7 @@ impl Pebble {
         pebble.with_ca(json!({}))
     }
 
-    fn new() -> Self {
-        let random = noise(3);
-        let ip = Ipv4Addr::new(127, 1 + random[0] % 200, random[1], 1 + random[2] % 254);
+    fn new(ip: Ipv4Addr) -> Self {
         let setup = Setup::new().edge(&format!("http = '{ip}:{EDGE_HTTP}'"));
         Self { setup, ip, server_ca: Ca::generate(), children: Vec::new() }
     }
@@ -147,16 +151,20 @@ impl Pebble {
         client.trusting(&self.server_ca.pem()).connect(Http::H1).send(request)
     }
 
-    /// Returns a function that adds a TXT record, or with no value removes a name's.
-    pub fn txt_editor(&self) -> impl Fn(&str, Option<&str>) + use<> {
+    /// Writes TXT records to the DNS server, for an owner whose `webhook` is its `/dns`.
+    pub fn webhook(&self) -> Origin {
         let address = self.at(DNS_MANAGEMENT);
-        move |name, value| {
-            let path = if value.is_some() { "set-txt" } else { "clear-txt" };
-            let body = json!({ "host": name, "value": value }).to_string();
+        let webhook = Origin::options().address(&format!("{}:0", self.ip)).tls(&self.server_leaf());
+        webhook.start(move |exchange| {
+            let record: Value = serde_json::from_slice(&exchange.request.body).unwrap();
+            let adds = exchange.request.target() == "/dns/present";
+            let path = if adds { "set-txt" } else { "clear-txt" };
+            let body = json!({ "host": record["fqdn"], "value": record["value"] }).to_string();
             let head =
                 format!("POST /{path} HTTP/1.1\r\nHost: dns\r\nContent-Length: {}", body.len());
             Wire::connect(address).send(format!("{head}\r\n\r\n{body}")).response().ok();
-        }
+            exchange.reply(200, &[], "");
+        })
     }
 
     pub fn log(&self) -> String {
@@ -183,6 +191,12 @@ impl Pebble {
     pub fn stop_ca(&mut self) {
         self.children.pop().into_iter().for_each(end);
     }
+}
+
+/// An address that no other test has, so that fixed ports on it are free.
+pub(super) fn own_loopback() -> Ipv4Addr {
+    let [a, b, c] = secret::random();
+    Ipv4Addr::new(127, 1 + a % 254, b, 1 + c % 254)
 }
 
 fn end(mut child: Child) {

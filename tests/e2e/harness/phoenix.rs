@@ -132,6 +132,18 @@ impl Phoenix {
         assert_eq!(self.wait().code(), Some(0));
     }
 
+    /// Sends SIGKILL to all its processes, and waits until their ports and files are free.
+    pub fn kill(self) {
+        let members = self.process().descendants();
+        drop(self);
+        // The first thread may be gone while the others still hold the descriptors.
+        let has_ended = |it: &Process| {
+            let threads = fs::read_dir(format!("/proc/{}/task", it.pid));
+            !it.is_running() && threads.map_or(0, Iterator::count) <= 1
+        };
+        eventually("the members to end", || members.iter().all(has_ended).then_some(()));
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
         eventually("phoenix to end", || self.child.try_wait().unwrap())
     }

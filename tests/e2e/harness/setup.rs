@@ -117,6 +117,27 @@ impl Setup {
         command
     }
 
+    /// Prints the page at the URL that is added, once it has loaded. It reaches only loopback.
+    pub fn chromium(&self) -> Option<Command> {
+        let mut chromium = self.program(fixtures::tool("chromium")?.get_program());
+        chromium.args([
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--user-data-dir=profile",
+            "--dump-dom",
+        ]);
+        if rustix::process::geteuid().is_root() {
+            chromium.arg("--no-sandbox");
+        }
+        Some(chromium)
+    }
+
     /// A command that ends by itself.
     pub fn run(&self, arguments: &[&str]) -> Finished {
         run(&mut self.command(arguments))
