@@ -16,9 +16,13 @@ impl Haystack {
     pub fn memory_of(process: Process) -> Self {
         let memory = File::open(format!("/proc/{}/mem", process.pid)).unwrap();
         let mut bytes = Vec::new();
-        for (start, end) in used_mappings(&process.read("smaps")) {
-            let mut page = [0; PAGE];
-            for address in (start..end).step_by(PAGE) {
+        for (start, end, shared) in used_mappings(&process.read("smaps")) {
+            let (mut page, entries) = ([0; PAGE], page_entries(process, start, end));
+            for (address, entry) in (start..end).step_by(PAGE).zip(entries.chunks(8)) {
+                // A private page that is neither in memory nor swapped out was never written.
+                if !shared && entry[7] & 0xc0 == 0 && bytes.ends_with(&[0; PAGE]) {
+                    continue;
+                }
                 let readable = memory.read_exact_at(&mut page, address).is_ok();
                 // One empty page is kept of each run, for a needle that ends in zeros.
                 if readable && (page != [0; PAGE] || !bytes.ends_with(&page)) {
@@ -43,15 +47,24 @@ impl Haystack {
     }
 }
 
-/// Leaves out code and constants, and address space that was only reserved.
-fn used_mappings(smaps: &str) -> Vec<(u64, u64)> {
+/// Eight bytes a page, from `/proc/PID/pagemap`. If that cannot be read, every page counts as used.
+fn page_entries(process: Process, start: u64, end: u64) -> Vec<u8> {
+    let mut entries = vec![0xff; usize::try_from(end - start).unwrap() / PAGE * 8];
+    if let Ok(map) = File::open(format!("/proc/{}/pagemap", process.pid)) {
+        let _ = map.read_exact_at(&mut entries, start / PAGE as u64 * 8);
+    }
+    entries
+}
+
+/// Leaves out code and constants, and address space that was only reserved. Says which are shared.
+fn used_mappings(smaps: &str) -> Vec<(u64, u64, bool)> {
     let mut used = Vec::new();
     let mut current = None;
     for line in smaps.lines() {
         let words: Vec<&str> = line.split_whitespace().collect();
         if let Some((start, end)) = words[0].split_once('-') {
             let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
-            current = Some((start, end));
+            current = Some((start, end, words[1].ends_with('s')));
             if words[1].ends_with('s') {
                 used.extend(current.take());
             }
