@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use conclave::{Conclave, Setup};
 use manifest::Role;
+use secret::PublicKey;
 
 use crate::failure::Failure;
 use crate::host::{GRACE, Host};
@@ -16,6 +17,8 @@ use crate::state::State;
 pub(crate) struct Front {
     pub(crate) conclave: Conclave,
     pub(crate) listeners: Listeners,
+    /// Those who have a keyserver of their own in it. A change applies with the next reload.
+    pub(crate) owners: Vec<PublicKey>,
     settings: edge::Settings,
     folders: Vec<PathBuf>,
 }
@@ -31,7 +34,8 @@ impl Front {
         Ok(listeners)
     }
 
-    /// Returns once the edge serves the first sites that a provisioner gives it.
+    /// For one owner's machine. Returns once the edge serves the first sites that a provisioner
+    /// gives it.
     pub(crate) async fn start(
         host: &Host,
         state: &State,
@@ -39,10 +43,35 @@ impl Front {
         settings: edge::Settings,
         keyserver: &keyserver::Settings,
     ) -> Result<Self, Failure> {
-        let folders = Vec::from_iter(state.cache_folder(&settings));
-        let conclave = host.start(setups(&settings, keyserver, &listeners, &folders)).await?;
-        conclave.ready().await?;
-        Ok(Self { conclave, listeners, settings, folders })
+        let (folder, tenancy) = (state.cache_folder(&settings), edge::Tenancy::Shared);
+        let settings = edge::Settings { tenancy, ..settings };
+        let front = Self::launch(host, folder, listeners, settings, Vec::new(), keyserver).await?;
+        front.conclave.ready().await?;
+        Ok(front)
+    }
+
+    /// Does not wait for it to be ready.
+    pub(crate) async fn launch(
+        host: &Host,
+        cache_folder: Option<PathBuf>,
+        listeners: Listeners,
+        settings: edge::Settings,
+        owners: Vec<PublicKey>,
+        keyserver: &keyserver::Settings,
+    ) -> Result<Self, Failure> {
+        let folders = Vec::from_iter(cache_folder);
+        let conclave =
+            host.start(setups(&settings, &owners, keyserver, &listeners, &folders)).await?;
+        Ok(Self { conclave, listeners, owners, settings, folders })
+    }
+
+    pub(crate) fn keep_addresses(settings: &mut edge::Settings, running: &edge::Settings) {
+        if addresses(settings) != addresses(running) {
+            log("the addresses to listen on change only with a restart; all else is reloaded");
+            settings.listen = running.listen.clone();
+            settings.http = running.http.clone();
+            settings.admin = running.admin.clone();
+        }
     }
 
     pub(crate) async fn reload(
@@ -51,13 +80,11 @@ impl Front {
         mut settings: edge::Settings,
         keyserver: &keyserver::Settings,
     ) -> Result<(), Failure> {
-        if addresses(&settings) != addresses(&self.settings) {
-            log("the addresses to listen on change only with a restart; all else is reloaded");
-            settings.listen = self.settings.listen.clone();
-            settings.http = self.settings.http.clone();
-            settings.admin = self.settings.admin.clone();
-        }
-        for (role, setup) in setups(&settings, keyserver, &self.listeners, &self.folders) {
+        Self::keep_addresses(&mut settings, &self.settings);
+        settings.tenancy = self.settings.tenancy;
+        for (role, setup) in
+            setups(&settings, &self.owners, keyserver, &self.listeners, &self.folders)
+        {
             self.conclave.reload(role, host.timing.add_to(setup)).await?;
         }
         self.settings = settings;
@@ -77,12 +104,13 @@ fn addresses(settings: &edge::Settings) -> [(&'static str, &[edge::Address]); 3]
 
 fn setups(
     edge: &edge::Settings,
+    owners: &[PublicKey],
     keyserver: &keyserver::Settings,
     listeners: &Listeners,
     folders: &[PathBuf],
 ) -> [(Role, Setup); 2] {
     [
         (Role::Keyserver, members::setup(keyserver, Vec::new(), Vec::new())),
-        (Role::Edge, members::setup(edge, listeners.clone(), folders.to_vec())),
+        (Role::Edge, members::setup(&(edge, owners), listeners.clone(), folders.to_vec())),
     ]
 }

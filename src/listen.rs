@@ -7,7 +7,7 @@ use std::sync::Arc;
 use socket2::{Domain, Socket, Type};
 
 use crate::failure::Failure;
-use crate::members::Listeners;
+use crate::members::{ADMIN, HTTP, LISTEN, Listeners};
 
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -23,6 +23,13 @@ pub(crate) fn bind(name: &str, addresses: &[SocketAddr]) -> Result<Listeners, Fa
         }
     };
     addresses.iter().map(bind_one).collect()
+}
+
+/// New handles to them, for a router in this process.
+pub(crate) fn by_name(listeners: &Listeners) -> io::Result<edge::Listeners> {
+    let setup = conclave::Setup { listeners: listeners.clone(), ..Default::default() };
+    let named = |name| setup.listeners(name);
+    Ok(edge::Listeners { listen: named(LISTEN)?, http: named(HTTP)?, admin: named(ADMIN)? })
 }
 
 /// Every address of each `HOST:PORT`. What answers there must attest, so the resolver needs no trust.

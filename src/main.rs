@@ -12,6 +12,7 @@ mod members;
 mod output;
 mod signals;
 mod state;
+mod tenancy;
 mod time;
 
 use std::path::PathBuf;
@@ -19,8 +20,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    check, doctor, edge, evidence, fleet, owner, provisioner, server, site, timeserver, trust, up,
-    verify, waf,
+    check, doctor, edge, evidence, fleet, owner, provisioner, router, server, site, timeserver,
+    trust, up, verify, waf,
 };
 use failure::Failure;
 use state::{Keeper, State};
@@ -60,6 +61,8 @@ enum Command {
     Provisioner(server::Arguments),
     /// Serve a fleet's sites
     Edge(server::Arguments),
+    /// Send visitors to edges by the name that they ask for, without ending their TLS
+    Router(router::Arguments),
     /// Run a fleet, as its operator
     Fleet(fleet::Arguments),
     /// Serve signed time, by Roughtime
@@ -99,6 +102,7 @@ fn main() -> ExitCode {
             state().and_then(|state| block_on(provisioner::run(arguments, state)))
         }
         Command::Edge(arguments) => state().and_then(|state| block_on(edge::run(arguments, state))),
+        Command::Router(arguments) => block_on(router::run(arguments)),
         Command::Fleet(arguments) => {
             state().and_then(|state| block_on(fleet::run(arguments, &state)))
         }

@@ -7,6 +7,7 @@ pub mod dns_reply;
 pub mod domain;
 pub mod evidence;
 pub mod frame;
+pub mod greeting;
 pub mod intel_quote;
 pub mod key_file;
 pub mod origin_url;
@@ -57,6 +58,7 @@ targets! {
     domain,
     evidence,
     frame,
+    greeting,
     intel_quote,
     key_file,
     origin_url,

@@ -1,6 +1,7 @@
-//! `phoenix edge`: one conclave that serves the sites of a fleet.
+//! `phoenix edge`: serves the sites of a fleet.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use manifest::Role;
 use notation::{ConfigError, ConfigFile, List, Spanned};
@@ -10,9 +11,10 @@ use super::server::{self, Arguments};
 use crate::config::Tables;
 use crate::failure::Failure;
 use crate::front::Front;
-use crate::host::{Host, failure_of};
+use crate::host::Host;
 use crate::output::log;
 use crate::state::State;
+use crate::tenancy::Tenants;
 use crate::{listen, signals};
 
 pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failure> {
@@ -24,35 +26,38 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
     }
     let (settings, keyserver) = membership(&file, edge)?;
     let _lock = state.lock()?;
-    let host = Host::in_fleet(&state, &settings.platform, time)?;
+    let host = Arc::new(Host::in_fleet(&state, &settings.platform, time)?);
     let start = async {
         let listeners = Front::bind(&settings)?;
         host.policy(&[Role::Edge]).await?;
         log(format!("joining as {}", keyserver.join.name));
-        Front::start(&host, &state, listeners, settings, &keyserver).await
+        Tenants::start(host.clone(), &state, listeners, settings, keyserver).await
     };
-    let Some(mut front) = stop.unless_asked(start).await.transpose()? else { return Ok(()) };
-    server::announce(&front.listeners)?;
+    let Some(mut tenants) = stop.unless_asked(start).await.transpose()? else { return Ok(()) };
+    server::announce(tenants.listeners())?;
 
     let serve = async {
         loop {
             tokio::select! {
-                _ = hangup.recv() => signals::report_reload(reload(&arguments.file, &host, &mut front).await),
-                failure = failure_of(&front.conclave) => return failure,
+                _ = hangup.recv() => signals::report_reload(reload(&arguments.file, &host, &mut tenants).await),
+                news = tenants.news() => match news {
+                    Ok(()) => tenants.follow().await.unwrap_or_else(log),
+                    Err(failure) => return failure,
+                },
             }
         }
     };
     match stop.unless_asked(serve).await {
         Some(failure) => Err(failure),
-        None => stop.finish(front.stop()).await,
+        None => stop.finish(tenants.stop()).await,
     }
 }
 
-async fn reload(path: &Path, host: &Host, front: &mut Front) -> Result<(), Failure> {
+async fn reload(path: &Path, host: &Host, tenants: &mut Tenants) -> Result<(), Failure> {
     let (file, Tables { edge, time, .. }) = Tables::read(path)?;
     let (settings, keyserver) = membership(&file, edge)?;
     host.check_reload(&settings.platform, time.as_ref())?;
-    front.reload(host, settings, &keyserver).await
+    tenants.reload(settings, keyserver).await
 }
 
 /// Splits `[edge]` into the edge's part and the keyserver's.
@@ -78,8 +83,8 @@ fn membership(
         .chain(others)
         .collect::<Result<_, _>>()?;
     let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let join =
-        Join { name: edge.name.take().unwrap_or_else(own_name), labels: edge.labels.to_vec() };
+    let (name, labels) = (edge.name.take().unwrap_or_else(own_name), edge.labels.to_vec());
+    let join = Join { name, labels, scope: edge.tenancy.own_scope() };
     join.check().map_err(|cause| ConfigError::in_file(file.path(), cause))?;
     edge.origin_networks.get_or_insert_default();
     Ok((edge, keyserver::Settings { sources, join }))

@@ -7,6 +7,7 @@ pub(crate) mod evidence;
 pub(crate) mod fleet;
 pub(crate) mod owner;
 pub(crate) mod provisioner;
+pub(crate) mod router;
 pub(crate) mod server;
 pub(crate) mod site;
 pub(crate) mod timeserver;

@@ -3,28 +3,29 @@
 use conclave::Member;
 use manifest::Role;
 use protocol::keyserver::Keyserver;
+use protocol::tenancy::Scope;
+use secret::PublicKey;
 
-use super::{ADMIN, HTTP, LISTEN};
 use crate::failure::Failure;
+
+/// What the parent gives the edge: its table, and the owners who have keyservers of their own.
+type Given = (edge::Settings, Vec<PublicKey>);
 
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
     let clock = super::time::clock(&member)?;
     let caller = member.clone();
-    let keyserver = move || {
+    let keyserver = move |scope| {
         let caller = caller.clone();
+        let extra = if let Scope::Owner(owner) = scope { Some(owner) } else { None };
         Keyserver::new(move || {
             let caller = caller.clone();
-            async move { caller.connect(Role::Keyserver).await }
+            async move { caller.connect_to(Role::Keyserver, extra.map(|it| it.to_string())).await }
         })
     };
-    let named = |name| member.setup().listeners(name);
     let setup = edge::Setup {
-        settings: super::settings(&member)?,
-        listeners: edge::Listeners {
-            listen: named(LISTEN)?,
-            http: named(HTTP)?,
-            admin: named(ADMIN)?,
-        },
+        settings: super::part_of_settings(&member, |given: Given| given.0)?,
+        owners: super::part_of_settings(&member, |given: Given| given.1)?,
+        listeners: crate::listen::by_name(&member.setup().listeners)?,
         cache_folder: member.setup().folders.first().cloned(),
         clock,
         simulated: true,

@@ -5,6 +5,7 @@ use std::thread;
 
 use conclave::Member;
 use keyserver::Keyserver;
+use protocol::tenancy::Scope;
 
 use crate::failure::Failure;
 use crate::output::log;
@@ -12,10 +13,19 @@ use crate::output::log;
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
     let clock = super::time::clock(&member)?;
     let keyserver = Keyserver::new(clock);
-    let settings = super::settings(&member)?;
-    member.ready();
+    let settings = super::settings::<keyserver::Settings>(&member)?;
+    let is_an_owners = matches!(settings.borrow().join.scope, Scope::Owner(_));
+    let announce = async {
+        // An owner's admission is acknowledged only once a push of theirs would be served.
+        if is_an_owners {
+            keyserver.served().await;
+        }
+        member.ready();
+        std::future::pending().await
+    };
     tokio::select! {
         never = keyserver.follow(settings, Arc::new(member.clone())) => never,
+        never = announce => never,
         never = answer(&member, &keyserver) => never,
         _ = member.stopping() => Ok(()),
     }

@@ -59,12 +59,21 @@ fn settings<T>(member: &Member) -> Result<watch::Receiver<T>, Failure>
 where
     T: DeserializeOwned + Send + Sync + 'static,
 {
+    part_of_settings(member, |whole| whole)
+}
+
+fn part_of_settings<W, T>(member: &Member, part: fn(W) -> T) -> Result<watch::Receiver<T>, Failure>
+where
+    W: DeserializeOwned + 'static,
+    T: Send + Sync + 'static,
+{
     let mut setups = member.setups();
-    let (sender, settings) = watch::channel(SETTINGS.decode(&setups.borrow_and_update().settings)?);
+    let (sender, settings) =
+        watch::channel(part(SETTINGS.decode(&setups.borrow_and_update().settings)?));
     tokio::spawn(async move {
         while setups.changed().await.is_ok() {
             match SETTINGS.decode(&setups.borrow_and_update().settings) {
-                Ok(new) => drop(sender.send_replace(new)),
+                Ok(new) => drop(sender.send_replace(part(new))),
                 Err(error) => log(error),
             }
         }

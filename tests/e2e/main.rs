@@ -36,6 +36,7 @@ mod revocation;
 mod secrecy;
 mod sharing;
 mod status_page;
+mod tenancy;
 mod tenants;
 mod time;
 mod tls;

@@ -116,12 +116,17 @@ impl Phoenix {
 
     /// Replaces the sites in `phoenix.toml`, sends SIGHUP, and says whether they were taken.
     pub fn reload(&self, sites: &str) -> bool {
+        self.setup.write_config(sites);
+        self.hang_up()
+    }
+
+    /// Sends SIGHUP, and says whether the config was taken.
+    pub fn hang_up(&self) -> bool {
         let counts = || {
             let taken = self.stdout().matches("phoenix: reloaded").count();
             (taken, self.stderr().matches("phoenix: reload failed").count())
         };
         let before = counts();
-        self.setup.write_config(sites);
         self.process().signal(Signal::HUP);
         eventually("the reload", || Some(counts()).filter(|now| *now != before)).0 > before.0
     }

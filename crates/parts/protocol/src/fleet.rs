@@ -13,6 +13,7 @@ use site::SiteId;
 use tee::{PlatformKind, Policy};
 
 use crate::provisioner::Listed;
+use crate::tenancy::Scope;
 use crate::traffic::Traffic;
 
 /// A keyserver's first call. Its join token is the identity key that it proved on the channel.
@@ -20,6 +21,9 @@ use crate::traffic::Traffic;
 pub struct Join {
     pub name: String,
     pub labels: Vec<String>,
+    /// The keyservers of one edge share its name, and differ in this.
+    #[serde(default)]
+    pub scope: Scope,
 }
 
 /// The seed of the key with which an edge shows that the operator sent it.

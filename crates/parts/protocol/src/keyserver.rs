@@ -1,7 +1,7 @@
 //! Calls to a keyserver: a feed of sites with [`EdgeSecrets`], and signatures. No call returns a
 //! private key.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,7 +39,7 @@ pub struct SiteWatch {
 pub struct SiteChanges {
     /// New, changed or renewed. A site that did not change keeps its `Arc`.
     pub leased: Vec<LeasedSite>,
-    pub removed: Vec<SiteId>,
+    pub removed: HashSet<SiteId>,
     /// The operator wants this edge out of service.
     pub draining: bool,
 }
@@ -150,15 +150,14 @@ impl SiteWatch {
             let update = self.mirror.apply(changes, |_, end| Ok(end));
             (self.unacknowledged, all.draining) = (update.revision, update.draining);
             for site in update.removed {
-                all.leased.retain(|leased| leased.site.id() != site);
-                all.removed.push(site);
+                all.removed.insert(site);
                 self.problems.remove(&site);
                 self.logs.remove(&site);
             }
             for lease in update.leased {
                 let (log, managed) = (self.log(&lease), lease.secrets.managed.clone());
                 let (site, key, purges) = (lease.site, lease.secrets.key.clone(), lease.purges);
-                all.removed.retain(|&removed| removed != site.id());
+                all.removed.remove(&site.id());
                 self.problems.remove(&site.id());
                 all.leased.push(LeasedSite {
                     site,
@@ -170,6 +169,7 @@ impl SiteWatch {
                 });
             }
         }
+        all.leased.retain(|leased| !all.removed.contains(&leased.site.id()));
         all
     }
 

@@ -9,6 +9,7 @@ pub mod fleet;
 pub mod keyserver;
 pub mod logs;
 pub mod provisioner;
+pub mod tenancy;
 pub mod traffic;
 pub mod visitor;
 

@@ -11,6 +11,7 @@ use manifest::{Manifest, Role};
 use platform::Choice;
 use tee::Platform;
 
+use crate::extras::Chores;
 use crate::message::{FromParent, NO_ROLE, ToParent};
 use crate::post::{Post, Sender};
 use crate::process::{enter, log};
@@ -72,7 +73,11 @@ async fn receive_start(post: &Post) -> io::Result<Option<Members>> {
                 let seats = manifest.members().iter().map(|entry| {
                     Seat::new(entry.clone(), setups.remove(&entry.role).unwrap_or_default())
                 });
-                return Ok(Some(Members { seats: seats.collect(), manifest, platform }));
+                let (seats, extras) = (seats.collect(), Default::default());
+                return Ok(Some(Members { seats, extras, manifest, platform }));
+            }
+            (FromParent::Extra(..) | FromParent::Dismiss(..), _) => {
+                return Err(io::Error::other("an extra member came before the start"));
             }
             (FromParent::Stop(_), _) => return Err(io::Error::other("stopped before the start")),
         }
@@ -87,6 +92,7 @@ async fn open(manifest: &Manifest, choice: Choice) -> io::Result<Arc<dyn Platfor
 /// Goes on listening during a drain, because the parent's death must cut that short.
 async fn obey(post: &Post, members: &Members) {
     let (stop, mut stops) = tokio::sync::mpsc::unbounded_channel::<Duration>();
+    let (chores, doing_chores) = Chores::new(members, post);
     let listening = async {
         while let Ok((letter, sockets)) = post.receive().await {
             match letter {
@@ -96,6 +102,11 @@ async fn obey(post: &Post, members: &Members) {
                     (_, Err(error)) => log(format_args!("the {role} keeps its settings: {error}")),
                     (None, _) => {}
                 },
+                FromParent::Extra(role, name, setup) => match setup.unpack(sockets) {
+                    Ok(setup) => chores.set(role, name, setup),
+                    Err(error) => log(format_args!("the {role} of {name} is not set up: {error}")),
+                },
+                FromParent::Dismiss(role, name, grace) => chores.dismiss(role, name, grace),
                 FromParent::Stop(grace) => _ = stop.send(grace),
                 FromParent::Start(..) | FromParent::Probe(..) => break,
             }
@@ -105,8 +116,11 @@ async fn obey(post: &Post, members: &Members) {
     let draining = async {
         let Some(grace) = stops.recv().await else { return };
         for seat in members.seats.iter().rev() {
+            // Init ends with the last of the manifest's own members.
+            let extras = members.extras.of(seat.role());
+            join_all(extras.iter().map(|extra| extra.stop(grace))).await;
             seat.stop(grace).await;
         }
     };
-    tokio::join!(listening, draining);
+    tokio::join!(listening, draining, doing_chores);
 }

@@ -4,6 +4,7 @@
 //! `phoenix internal init`, which must call [`run_init`]. That starts `phoenix internal member ROLE`
 //! for each member, which must call [`run_member`] and gets a [`Member`].
 
+mod extras;
 mod init;
 mod member;
 mod message;

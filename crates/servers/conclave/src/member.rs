@@ -148,10 +148,19 @@ impl Member {
     /// A new link to a member that the manifest lets this one call. If that one is restarting,
     /// the link waits for it.
     pub async fn connect(&self, callee: Role) -> Result<LocalStream, MemberError> {
+        self.connect_to(callee, None).await
+    }
+
+    /// The same, or with a name to an [extra](crate::Conclave::set_extra) of that role.
+    pub async fn connect_to(
+        &self,
+        callee: Role,
+        extra: Option<String>,
+    ) -> Result<LocalStream, MemberError> {
         let number = self.0.last_connect.fetch_add(1, Ordering::Relaxed);
         let (sender, link) = oneshot::channel();
         self.0.connecting.lock().insert(number, sender);
-        self.tell(FromMember::Connect(number, callee));
+        self.tell(FromMember::Connect(number, callee, extra));
         match tokio::time::timeout(DEADLINE, link).await {
             Ok(Ok(link)) => link.map_err(MemberError),
             _ => Err(CallError::Deadline(DEADLINE).into()),

@@ -24,6 +24,9 @@ pub(crate) enum FromParent {
     /// Before `Start`, and again on each reload.
     Setup(Role, Packed),
     Start(Manifest, Box<Choice>),
+    /// Starts one more process of a role under this name, or gives it a new setup.
+    Extra(Role, String, Packed),
+    Dismiss(Role, String, Duration),
     /// In place of `Start`: init gives its evidence and ends.
     Probe(Manifest, Box<Choice>),
     Stop(Duration),
@@ -32,6 +35,7 @@ pub(crate) enum FromParent {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToParent {
     Ready,
+    ExtraReady(Role, String),
     Evidence(Box<Evidence>),
     Failed(String),
 }
@@ -54,7 +58,8 @@ pub(crate) enum ToMember {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FromMember {
     Ready,
-    Connect(u64, Role),
+    /// With the name of an extra, if that is the callee.
+    Connect(u64, Role, Option<String>),
     Failed(String),
 }
 

@@ -1,5 +1,6 @@
 //! A conclave, as the process that started it sees it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -15,6 +16,7 @@ use crate::Setup;
 use crate::message::{FromParent, NO_ROLE, ToParent};
 use crate::post::Post;
 use crate::process::{log, spawn};
+use crate::setup::Packed;
 
 /// If this is dropped, or this process dies, init kills the members and ends.
 #[derive(Debug)]
@@ -22,6 +24,7 @@ pub struct Conclave {
     post: Arc<Post>,
     roles: Vec<Role>,
     state: watch::Receiver<State>,
+    ready_extras: watch::Sender<BTreeSet<(Role, String)>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -59,7 +62,9 @@ pub async fn evidence(manifest: &Manifest, platform: &Choice) -> Result<Evidence
     match answer.map_err(unreachable)?.0 {
         ToParent::Evidence(evidence) => Ok(*evidence),
         ToParent::Failed(cause) => Err(ConclaveError(cause)),
-        ToParent::Ready => Err(ConclaveError("init sent a letter out of turn".into())),
+        ToParent::Ready | ToParent::ExtraReady(..) => {
+            Err(ConclaveError("init sent a letter out of turn".into()))
+        }
     }
 }
 
@@ -76,9 +81,10 @@ impl Conclave {
         let (init, post) = spawn(&["init"])
             .map_err(|error| ConclaveError(format!("cannot start init: {error}")))?;
         let (post, (states, state)) = (Arc::new(post), watch::channel(State::Starting));
-        tokio::spawn(follow(init, post.clone(), states));
+        let ready_extras = watch::Sender::default();
+        tokio::spawn(follow(init, post.clone(), states, ready_extras.clone()));
         let roles = manifest.members().iter().map(|member| member.role).collect();
-        let conclave = Self { post, roles, state };
+        let conclave = Self { post, roles, state, ready_extras };
         for (role, setup) in setups {
             conclave.reload(role, setup).await?;
         }
@@ -100,6 +106,43 @@ impl Conclave {
 
     /// Replaces a member's setup, for now and for its restarts. It does not wait for the member.
     pub async fn reload(&self, role: Role, setup: Setup) -> Result<(), ConclaveError> {
+        self.send(role, setup, move |packed| FromParent::Setup(role, packed)).await
+    }
+
+    /// Runs one more process of a role, or replaces its setup. Its callers ask for it by `name`.
+    /// It has the role's sandbox and evidence, so the measurement does not count extras.
+    pub async fn set_extra(
+        &self,
+        role: Role,
+        name: String,
+        setup: Setup,
+    ) -> Result<(), ConclaveError> {
+        self.send(role, setup, move |packed| FromParent::Extra(role, name, packed)).await
+    }
+
+    /// Waits until an extra has been ready. One that cannot start is tried without end.
+    pub async fn extra_ready(&self, role: Role, name: String) {
+        let extra = (role, name);
+        _ = self.ready_extras.subscribe().wait_for(|ready| ready.contains(&extra)).await;
+    }
+
+    /// Stops an extra, and does not wait for that.
+    pub async fn dismiss(
+        &self,
+        role: Role,
+        name: String,
+        grace: Duration,
+    ) -> Result<(), ConclaveError> {
+        self.ready_extras.send_modify(|ready| _ = ready.remove(&(role, name.clone())));
+        self.send(role, Setup::default(), move |_| FromParent::Dismiss(role, name, grace)).await
+    }
+
+    async fn send(
+        &self,
+        role: Role,
+        setup: Setup,
+        letter: impl FnOnce(Packed) -> FromParent + Send + 'static,
+    ) -> Result<(), ConclaveError> {
         if !self.roles.contains(&role) {
             return Err(ConclaveError(format!("the manifest has no {role}")));
         }
@@ -107,7 +150,7 @@ impl Conclave {
         // In a task, so that a caller that gives up leaves no half letter.
         let sent = tokio::spawn(async move {
             let (packed, sockets) = setup.pack();
-            post.send(&FromParent::Setup(role, packed), &sockets).await
+            post.send(&letter(packed), &sockets).await
         });
         sent.await.map_err(io::Error::other).flatten().map_err(unreachable)
     }
@@ -142,11 +185,19 @@ impl Drop for Conclave {
     }
 }
 
-async fn follow(mut init: Child, post: Arc<Post>, state: watch::Sender<State>) {
+async fn follow(
+    mut init: Child,
+    post: Arc<Post>,
+    state: watch::Sender<State>,
+    ready_extras: watch::Sender<BTreeSet<(Role, String)>>,
+) {
     let mut failure = None;
     while let Ok((letter, _)) = post.receive().await {
         match letter {
             ToParent::Ready => _ = state.send_replace(State::Ready),
+            ToParent::ExtraReady(role, name) => {
+                ready_extras.send_modify(|ready| _ = ready.insert((role, name)));
+            }
             ToParent::Evidence(_) => {}
             ToParent::Failed(cause) => failure = Some(cause),
         }

@@ -15,6 +15,7 @@ use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Setup;
+use crate::extras::Extras;
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, SealingKey, ToMember};
 use crate::names::{self, LookUp};
 use crate::post::Post;
@@ -25,11 +26,14 @@ pub(crate) struct Members {
     pub(crate) platform: Arc<dyn Platform>,
     /// In the manifest's order.
     pub(crate) seats: Vec<Seat>,
+    pub(crate) extras: Extras,
 }
 
 /// What lasts from one process of a member to the next.
 pub(crate) struct Seat {
     entry: Entry,
+    /// Set for an extra.
+    name: Option<String>,
     setup: watch::Sender<Arc<Setup>>,
     order: watch::Sender<Order>,
     progress: watch::Sender<Progress>,
@@ -71,7 +75,7 @@ impl Members {
     }
 
     /// Keeps one member running until it is told to stop. If it ends before it was ever ready, all
-    /// the others are killed, and this returns why.
+    /// the others are killed, and this returns why. An extra is always started again.
     pub(crate) async fn supervise(&self, seat: &Seat) -> Result<(), String> {
         let (role, mut short_lives) = (seat.entry.role, 0);
         let result = loop {
@@ -81,11 +85,12 @@ impl Members {
             if *seat.order.borrow() != Order::Run {
                 break Ok(());
             }
-            if !seat.progress.borrow().was_ready {
+            if !seat.progress.borrow().was_ready && seat.name.is_none() {
                 self.kill();
                 break Err(format!("the {role} could not start: {cause}"));
             }
-            log(format_args!("the {role} ended ({cause}); starting it again"));
+            let whose = seat.name.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+            log(format_args!("the {role}{whose} ended ({cause}); starting it again"));
             short_lives = if born.elapsed() < HEALTHY { short_lives + 1 } else { 0 };
             if timeout(pause(short_lives), seat.told(|order| order != Order::Run)).await.is_ok() {
                 break Ok(());
@@ -129,8 +134,8 @@ impl Members {
                     seat.progress.send_modify(|now| (now.was_ready, now.is_ready) = (true, true));
                     continue;
                 }
-                FromMember::Connect(number, callee) => {
-                    match self.connect(seat.entry.role, callee) {
+                FromMember::Connect(number, callee, extra) => {
+                    match self.connect(seat.entry.role, callee, extra) {
                         Ok(socket) => {
                             post.send(&ToMember::Connected(number), &[socket.as_fd()]).await
                         }
@@ -141,10 +146,19 @@ impl Members {
         }
     }
 
-    fn connect(&self, caller: Role, callee: Role) -> Result<UnixStream, String> {
+    fn connect(
+        &self,
+        caller: Role,
+        callee: Role,
+        extra: Option<String>,
+    ) -> Result<UnixStream, String> {
         let seat = self.seat(callee).filter(|_| self.manifest.allows(caller, callee));
         let seat = seat
             .ok_or_else(|| format!("the manifest does not let the {caller} call the {callee}"))?;
+        let missing = || format!("there is no {callee} of that name");
+        let extra =
+            extra.map(|name| self.extras.get(callee, name).ok_or_else(missing)).transpose()?;
+        let seat = extra.as_deref().unwrap_or(seat);
         let (near, far) = UnixStream::pair().map_err(|error| error.to_string())?;
         let queued = seat.callers.try_send((caller, far));
         queued.map(|()| near).map_err(|_| format!("the {callee} is not taking new links"))
@@ -175,12 +189,22 @@ impl Seat {
         let (callers, waiting_callers) = mpsc::channel(MOST_WAITING_CALLERS);
         Self {
             entry,
+            name: None,
             setup: watch::Sender::new(setup),
             order: watch::Sender::new(Order::Run),
             progress: watch::Sender::default(),
             callers,
             waiting_callers: Mutex::new(waiting_callers),
         }
+    }
+
+    /// A seat for one more process like this one.
+    pub(crate) fn extra(&self, name: String, setup: Arc<Setup>) -> Self {
+        Self { name: Some(name), ..Self::new(self.entry.clone(), setup) }
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.entry.role
     }
 
     pub(crate) async fn was_ready(&self) {

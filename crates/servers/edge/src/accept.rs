@@ -72,11 +72,7 @@ pub(crate) struct Acceptor {
 
 impl Acceptor {
     pub(crate) fn new(edge: Arc<Edge>, listener: TcpListener, door: Door) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        // Accepted sockets inherit these, which saves system calls for each.
-        let options = SockRef::from(&listener);
-        options.set_tcp_nodelay(true)?;
-        let _ = options.set_tcp_notsent_lowat(UNSENT_IN_KERNEL);
+        prepare(&listener)?;
         Ok(Self {
             edge,
             spare: listener.try_clone().ok().map(OwnedFd::from),
@@ -211,6 +207,14 @@ impl Acceptor {
         }
         self.spare = listener.try_clone().ok().map(OwnedFd::from);
     }
+}
+
+pub(crate) fn prepare(listener: &TcpListener) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    // Accepted sockets inherit these, which saves system calls for each.
+    let options = SockRef::from(listener);
+    let _ = options.set_tcp_notsent_lowat(UNSENT_IN_KERNEL);
+    options.set_tcp_nodelay(true)
 }
 
 /// Tokio's own listener would tie each accepted socket to this thread's runtime.

@@ -21,24 +21,37 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Edge, metrics};
 
+pub(crate) const HEALTHY: &str = "ok\n";
 const CONNECTIONS: usize = 16;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Page {
+    Health,
+    Metrics,
+}
+
+/// What has these pages: an edge or a router.
+pub(crate) trait Subject: Send + Sync + 'static {
+    /// The error is the text of a 503.
+    fn page(&self, page: Page) -> impl Future<Output = Result<String, String>> + Send;
+}
+
 /// Serves until the result is dropped.
 pub(crate) fn start(
-    edge: &Arc<Edge>,
+    subject: &Arc<impl Subject>,
     listeners: Vec<std::net::TcpListener>,
 ) -> io::Result<JoinSet<()>> {
     let mut tasks = JoinSet::new();
     for listener in listeners {
         listener.set_nonblocking(true)?;
-        tasks.spawn(accept(edge.clone(), TcpListener::from_std(listener)?));
+        tasks.spawn(accept(subject.clone(), TcpListener::from_std(listener)?));
     }
     Ok(tasks)
 }
 
-async fn accept(edge: Arc<Edge>, listener: TcpListener) {
+async fn accept(subject: Arc<impl Subject>, listener: TcpListener) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
@@ -49,9 +62,10 @@ async fn accept(edge: Arc<Edge>, listener: TcpListener) {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let edge = edge.clone();
+        let subject = subject.clone();
         let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(respond(&edge, &request)))
+            let subject = subject.clone();
+            async move { Ok::<_, Infallible>(respond(&*subject, request).await) }
         });
         let connection = http1::Builder::new()
             .keep_alive(false)
@@ -63,19 +77,20 @@ async fn accept(edge: Arc<Edge>, listener: TcpListener) {
     }
 }
 
-fn respond(edge: &Edge, request: &Request<Incoming>) -> Response<Full<Bytes>> {
+async fn respond(subject: &impl Subject, request: Request<Incoming>) -> Response<Full<Bytes>> {
     let mut kind = "text/plain; charset=utf-8";
+    let with_status = |page: Result<String, String>| match page {
+        Ok(text) => (StatusCode::OK, text),
+        Err(trouble) => (StatusCode::SERVICE_UNAVAILABLE, format!("{trouble}\n")),
+    };
     let (status, text) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served\n".into())
         }
-        "/healthz" => match trouble(edge) {
-            None => (StatusCode::OK, "ok\n".into()),
-            Some(trouble) => (StatusCode::SERVICE_UNAVAILABLE, format!("{trouble}\n")),
-        },
+        "/healthz" => with_status(subject.page(Page::Health).await),
         "/metrics" => {
             kind = "text/plain; version=0.0.4; charset=utf-8";
-            (StatusCode::OK, metrics::render(edge).unwrap_or_default())
+            with_status(subject.page(Page::Metrics).await)
         }
         _ => (StatusCode::NOT_FOUND, "try /healthz or /metrics\n".into()),
     };
@@ -84,6 +99,15 @@ fn respond(edge: &Edge, request: &Request<Incoming>) -> Response<Full<Bytes>> {
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
     response
+}
+
+impl Subject for Edge {
+    async fn page(&self, page: Page) -> Result<String, String> {
+        match page {
+            Page::Health => trouble(self).map_or(Ok(HEALTHY.into()), |cause| Err(cause.into())),
+            Page::Metrics => Ok(metrics::render(self).unwrap_or_default()),
+        }
+    }
 }
 
 /// Why visitors should go to another edge. No one site's trouble is a reason.

@@ -1,11 +1,13 @@
 //! The edge ends visitors' TLS without the sites' keys, caches, and proxies to origins.
 //!
 //! [`serve`] follows the keyserver's sites and runs the workers. `pipeline/mod.rs` shows the way of a
-//! request, in order. Before it come `accept.rs`, `tls/` and `connection/`.
+//! request, in order. Before it come `accept.rs`, `tls/` and `connection/`. The [`router`] stands
+//! in front of several edges.
 
 mod accept;
 mod access;
 mod admin;
+mod compartments;
 mod compress;
 mod connection;
 mod demo;
@@ -21,6 +23,7 @@ mod pipeline;
 mod proxy_header;
 mod redirect;
 mod refusal;
+pub mod router;
 mod settings;
 mod sites;
 mod tenant;
@@ -32,6 +35,7 @@ mod worker;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -41,16 +45,22 @@ use std::{fmt, io};
 
 use accept::{Desk, Door};
 use clock::Clock;
+use compartments::{Compartment, Plan};
+pub use compartments::{folder_owner, owner_folder};
 use floods::Floods;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use protocol::keyserver::Keyserver;
+use protocol::tenancy::Scope;
 #[doc(hidden)]
 pub use proxy_header::ProxyHeader;
-pub use settings::{Address, AddressError, CacheSizes, Limits, OtherFleet, Settings, Timeouts};
+use secret::PublicKey;
+pub use settings::{
+    Address, AddressError, CacheSizes, Limits, OtherFleet, Settings, Tenancy, Timeouts,
+    worker_count,
+};
 use sites::Sites;
-use store::Store;
 use tokio::sync::{oneshot, watch};
 use worker::Reception;
 
@@ -66,9 +76,11 @@ pub struct Setup {
     pub simulated: bool,
     /// For the evidence that visitors may ask for.
     pub attester: Arc<dyn channel::Attester>,
-    /// Makes a client with a link of its own. Each worker calls it once, on its own runtime, and
-    /// [`serve`] calls it once more to follow the sites.
-    pub keyserver: Box<dyn Fn() -> Keyserver + Send + Sync>,
+    /// Those who have a keyserver of their own, now and after each change.
+    pub owners: watch::Receiver<Vec<PublicKey>>,
+    /// Makes a client with a link of its own. For each keyserver, each worker calls it once, on its
+    /// own runtime, and [`serve`] calls it once more to follow the sites.
+    pub keyserver: Box<dyn Fn(Scope) -> Keyserver + Send + Sync>,
 }
 
 /// Sockets that are bound to the addresses in [`Settings`].
@@ -84,8 +96,8 @@ struct Edge {
     clock: Clock,
     simulated: bool,
     witness: evidence::Witness,
-    link: Box<dyn Fn() -> Keyserver + Send + Sync>,
-    store: Store,
+    link: Box<dyn Fn(Scope) -> Keyserver + Send + Sync>,
+    compartments: Mutex<HashMap<Scope, Arc<Compartment>>>,
     settings: watch::Sender<Arc<Settings>>,
     sites: watch::Sender<Arc<Sites>>,
     /// The workers that take new connections.
@@ -111,17 +123,25 @@ type Workers = FuturesUnordered<oneshot::Receiver<io::Result<()>>>;
 /// Calls `ready` once the first sites are being served. After `stop` it takes no more connections,
 /// and returns when the requests in progress are answered or `timeouts.drain` has passed.
 pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io::Result<()> {
-    let Setup { mut settings, listeners, cache_folder, clock, simulated, attester, keyserver } =
-        setup;
+    let Setup {
+        mut settings,
+        listeners,
+        cache_folder,
+        clock,
+        simulated,
+        attester,
+        owners,
+        keyserver,
+    } = setup;
     let first = settings.borrow_and_update().clone();
-    let disk = cache_folder.map(|folder| store::DiskConfig { folder, limit: first.cache.disk.0 });
+    let plan = Plan { tenancy: first.tenancy, sizes: first.cache, folder: cache_folder };
     let https = listeners.listen.first().map(TcpListener::local_addr).transpose()?;
     let edge = Arc::new(Edge {
         clock,
         simulated,
         witness: evidence::Witness::new(attester),
         link: keyserver,
-        store: Store::new(store::Config { memory: first.cache.memory.0, disk }),
+        compartments: Mutex::default(),
         settings: watch::Sender::new(Arc::new(first)),
         sites: watch::Sender::default(),
         desks: Mutex::default(),
@@ -140,13 +160,12 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
     let plain = listeners.http.into_iter().map(|listener| (listener, Door::Plain));
     let listeners = secure.chain(plain).collect();
 
-    let feed = (edge.link)().sites();
-    let courier = feed.courier();
-    let mut loaded = edge.sites.subscribe();
-    let (mut following, mut stop) = (pin!(sites::follow(&edge, feed)), pin!(stop));
+    let (mut following, mut stop) = (pin!(compartments::follow(&edge, plan, owners)), pin!(stop));
     tokio::select! {
-        _ = loaded.changed() => {}
+        // The first poll opens the compartments.
+        biased;
         never = &mut following => match never {},
+        () = edge.loaded() => {}
         _ = &mut stop => return Ok(()),
     }
 
@@ -178,7 +197,7 @@ pub async fn serve(setup: Setup, ready: impl FnOnce(), stop: impl Future) -> io:
         close.closed().await;
         edge.desks.lock().clear();
         workers.count().await;
-        if !courier.flush().await {
+        if !edge.flush_logs().await {
             log::line(format_args!("the last lines of sites' logs could not be delivered"));
         }
     };

@@ -9,8 +9,12 @@ use parking_lot::Mutex;
 const QUIET: Duration = Duration::from_secs(10);
 
 pub(crate) fn line(message: fmt::Arguments<'_>) {
+    line_of("edge", message);
+}
+
+fn line_of(speaker: &str, message: fmt::Arguments<'_>) {
     // One write, so that lines from several processes do not mix.
-    let _ = std::io::stderr().write_all(format!("phoenix: edge: {message}\n").as_bytes());
+    let _ = std::io::stderr().write_all(format!("phoenix: {speaker}: {message}\n").as_bytes());
 }
 
 /// For a complaint that a flood could repeat without end.
@@ -19,10 +23,14 @@ pub(crate) struct Seldom(Mutex<Option<Instant>>);
 
 impl Seldom {
     pub(crate) fn line(&self, message: fmt::Arguments<'_>) {
+        self.line_of("edge", message);
+    }
+
+    pub(crate) fn line_of(&self, speaker: &str, message: fmt::Arguments<'_>) {
         let Some(mut last) = self.0.try_lock() else { return };
         if last.is_none_or(|last| last.elapsed() >= QUIET) {
             *last = Some(Instant::now());
-            line(message);
+            line_of(speaker, message);
         }
     }
 }

@@ -65,7 +65,7 @@ impl Counter {
         self.0.fetch_add(count, Ordering::Relaxed);
     }
 
-    fn get(&self) -> u64 {
+    pub(crate) fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
 }
@@ -148,8 +148,10 @@ pub(crate) fn render(edge: &Edge) -> Result<String, fmt::Error> {
         "gauge",
         "What counts against the size of each of the cache's tiers.",
     )?;
-    page.sample("{tier=\"memory\"}", edge.store.memory_used())?;
-    page.sample("{tier=\"disk\"}", edge.store.disk_used())?;
+    let compartments = edge.all_compartments();
+    let stores = || compartments.iter().map(|compartment| &compartment.store);
+    page.sample("{tier=\"memory\"}", stores().map(store::Store::memory_used).sum::<u64>())?;
+    page.sample("{tier=\"disk\"}", stores().map(store::Store::disk_used).sum::<u64>())?;
     page.family("limited_total", "counter", "Connections and requests that a limit ended.")?;
     for (limit, count) in Limit::NAMES.iter().zip(&edge.floods.refused) {
         page.sample(format_args!("{{limit=\"{limit}\"}}"), count.get())?;

@@ -1,6 +1,6 @@
 //! The PROXY protocol's header, versions 1 and 2, with which a load balancer names the visitor.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 const TEXT_START: &[u8] = b"PROXY ";
 const BINARY_START: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
@@ -33,6 +33,19 @@ impl ProxyHeader {
                 .then_some(Self::Incomplete)
         };
         parsed.unwrap_or(Self::Invalid)
+    }
+
+    /// A header of version 1. Its two addresses must be of one family.
+    pub(crate) fn line(client: SocketAddr, server: SocketAddr) -> String {
+        let long = |ip| match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        let addresses = match (client.ip().to_canonical(), server.ip().to_canonical()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => format!("TCP4 {from} {to}"),
+            (from, to) => format!("TCP6 {} {}", long(from), long(to)),
+        };
+        format!("PROXY {addresses} {} {}\r\n", client.port(), server.port())
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use notation::{List, Period, Size, Spanned};
 use protocol::fleet::JoinToken;
+use protocol::tenancy::Scope;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use site::rules::Network;
@@ -32,6 +33,7 @@ pub struct Settings {
     pub workers: Option<NonZeroUsize>,
     /// Whether visitors may ask for evidence, which names the hardware.
     pub evidence: bool,
+    pub tenancy: Tenancy,
     /// For init. The edge itself is not told.
     #[serde(skip_serializing)]
     pub platform: platform::Settings,
@@ -52,6 +54,18 @@ pub struct Settings {
     pub cache: CacheSizes,
     pub limits: Limits,
     pub timeouts: Timeouts,
+}
+
+/// What each owner has to themselves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tenancy {
+    #[default]
+    Shared,
+    /// A keyserver and a cache store.
+    Keyserver,
+    /// A whole conclave, behind a router.
+    Conclave,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,6 +106,8 @@ pub struct Limits {
     pub head: Size,
     /// Visitors' requests for evidence, in a second.
     pub evidence: NonZeroU32,
+    /// Those that get processes of their own.
+    pub owners: NonZeroU32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,6 +163,13 @@ impl Settings {
     }
 }
 
+impl Tenancy {
+    /// Of the keyserver that stands for the edge in its fleet.
+    pub fn own_scope(self) -> Scope {
+        if self == Self::Shared { Scope::All } else { Scope::Nobody }
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -157,6 +180,7 @@ impl Default for Settings {
             proxy_protocol: List::default(),
             workers: None,
             evidence: false,
+            tenancy: Tenancy::Shared,
             platform: platform::Settings::default(),
             origin_networks: None,
             name: None,
@@ -196,6 +220,7 @@ impl Default for Limits {
             streams: count(128),
             head: Size::kib(64),
             evidence: count(10),
+            owners: count(256),
         }
     }
 }
@@ -233,7 +258,7 @@ impl fmt::Display for Address {
 
 notation::serde_as_text!(Address);
 
-fn worker_count<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroUsize>, D::Error> {
+pub fn worker_count<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroUsize>, D::Error> {
     let count = usize::try_from(i64::deserialize(from)?).ok().filter(|&count| count <= MAX_WORKERS);
     let refusal =
         || format!("workers must be from 1 to {MAX_WORKERS}; leave it out for one a core");
@@ -248,7 +273,7 @@ fn head_size<'de, D: Deserializer<'de>>(from: D) -> Result<Size, D::Error> {
     Ok(size)
 }
 
-fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Period, D::Error> {
+pub(crate) fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Period, D::Error> {
     let period = Period::deserialize(from)?;
     if period.0 < Duration::from_millis(500) {
         return Err(D::Error::custom("a timeout must be at least 500ms"));
@@ -291,6 +316,7 @@ mod tests {
         for (text, cause) in [
             ("listen = ':443'", "\"0.0.0.0:443\""),
             ("workers = 0", "from 1 to 1024"),
+            ("tenancy = 'conclaves'", "did you mean `conclave`?"),
             ("workers = -1", "from 1 to 1024"),
             ("limits.head = '1KiB'", "from 8KiB to 1MiB"),
             ("timeouts.idle = '0s'", "at least 500ms"),

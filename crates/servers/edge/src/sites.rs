@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use protocol::keyserver::{SiteChanges, SiteWatch};
+use protocol::tenancy::Scope;
 use site::SiteId;
 
 use crate::Edge;
+use crate::compartments::Compartment;
 use crate::tenant::Tenant;
 
 /// How often ticket keys that nobody is using are checked for age.
@@ -18,6 +20,8 @@ const TICKET_ROUND: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct Sites {
+    /// In the order of their first arrival, so that a domain which was moved goes to its new site.
+    arrivals: Vec<Arc<Tenant>>,
     by_id: HashMap<SiteId, Arc<Tenant>>,
     exact: HashMap<Box<str>, Arc<Tenant>>,
     /// `*.example.com` is under `example.com`.
@@ -28,9 +32,11 @@ pub(crate) struct Sites {
 
 impl Sites {
     /// If two sites name one domain, the later in the list has it.
-    fn new(tenants: &[Arc<Tenant>]) -> Self {
+    fn new(arrivals: Vec<Arc<Tenant>>) -> Self {
         let mut sites = Self::default();
-        for tenant in tenants {
+        sites.by_id.reserve(arrivals.len());
+        sites.exact.reserve(arrivals.len());
+        for tenant in &arrivals {
             sites.by_id.insert(tenant.id, tenant.clone());
             if tenant.site.content.access_log {
                 sites.logging.insert(tenant.id, tenant.clone());
@@ -42,7 +48,7 @@ impl Sites {
                 };
             }
         }
-        sites
+        Self { arrivals, ..sites }
     }
 
     pub(crate) fn all(&self) -> impl ExactSizeIterator<Item = &Arc<Tenant>> {
@@ -69,52 +75,76 @@ impl Sites {
     }
 }
 
-/// Keeps the edge's sites the same as the keyserver's, and sends their logs back.
-pub(crate) async fn follow(edge: &Edge, mut feed: SiteWatch) -> Infallible {
-    let (courier, keyserver) = (feed.courier(), feed.keyserver());
+/// Keeps a compartment's sites the same as its keyserver's, and sends their logs back.
+pub(crate) async fn follow(
+    edge: &Edge,
+    compartment: Arc<Compartment>,
+    mut feed: SiteWatch,
+) -> Infallible {
+    let (scope, courier, keyserver) = (compartment.scope, feed.courier(), feed.keyserver());
     let following = async {
-        // In the order of their first arrival, so that a domain which was moved goes to its new site.
-        let mut tenants: Vec<Arc<Tenant>> = Vec::new();
-        let mut first = true;
         loop {
-            let SiteChanges { leased, removed, draining } = feed.next().await;
-            edge.draining.store(draining, Ordering::Relaxed);
-            let old = edge.sites.borrow().clone();
-            let mut changed: HashMap<_, _> = removed.into_iter().map(|site| (site, None)).collect();
-            let mut added = Vec::new();
-            let latest: HashMap<_, _> =
-                leased.into_iter().map(|lease| (lease.site.id(), lease)).collect();
-            for (id, lease) in latest {
-                let before = old.get(&id).filter(|_| !changed.contains_key(&id));
-                if before.is_some_and(|tenant| tenant.renew(&lease)) {
-                    continue;
-                }
-                match Tenant::new(edge, lease, before.map(Arc::as_ref)).map(Arc::new) {
-                    Ok(tenant) if before.is_some() => drop(changed.insert(id, Some(tenant))),
-                    Ok(tenant) => added.push(tenant),
-                    // The version before it, if there is one, serves until its lease ends.
-                    Err(cause) => feed.report(id, cause),
-                }
+            let changes = feed.next().await;
+            if !matches!(scope, Scope::Owner(_)) {
+                edge.draining.store(changes.draining, Ordering::Relaxed);
             }
-            if std::mem::take(&mut first) || !changed.is_empty() || !added.is_empty() {
-                let current =
-                    |tenant: Arc<Tenant>| changed.remove(&tenant.id).unwrap_or(Some(tenant));
-                tenants = tenants.into_iter().filter_map(current).chain(added).collect();
-                edge.sites.send_replace(Arc::new(Sites::new(&tenants)));
-            }
+            apply(edge, &compartment, changes, &mut feed);
+            let _ = compartment.loaded.set(());
         }
     };
     let retiring = async {
         loop {
             tokio::time::sleep(TICKET_ROUND).await;
             let (sites, now) = (edge.sites.borrow().clone(), edge.clock.now());
-            sites.all().for_each(|tenant| tenant.tickets.retire(now));
+            let own = sites.all().filter(|tenant| tenant.scope == scope);
+            own.for_each(|tenant| tenant.tickets.retire(now));
         }
     };
     tokio::select! {
         never = following => never,
         never = retiring => never,
         never = courier.run() => never,
-        never = crate::traffic::report(edge, keyserver) => never,
+        never = crate::traffic::report(edge, scope, keyserver) => never,
     }
+}
+
+/// An owner's keyserver can neither add nor remove a site of another.
+fn apply(edge: &Edge, compartment: &Compartment, changes: SiteChanges, feed: &mut SiteWatch) {
+    let (old, scope) = (edge.sites.borrow().clone(), compartment.scope);
+    let is_own = |site: &SiteId| old.get(site).is_some_and(|tenant| tenant.scope == scope);
+    let mut changed: HashMap<_, _> =
+        changes.removed.into_iter().filter(is_own).map(|site| (site, None)).collect();
+    let mut added = Vec::new();
+    let latest: HashMap<_, _> =
+        changes.leased.into_iter().map(|lease| (lease.site.id(), lease)).collect();
+    for (id, lease) in latest {
+        if !scope.covers(&lease.site.owner) {
+            feed.report(id, "it came from a keyserver that is not its owner's");
+            continue;
+        }
+        let before = old.get(&id);
+        if before.is_some_and(|tenant| tenant.renew(&lease)) {
+            continue;
+        }
+        match Tenant::new(edge, compartment, lease, before.map(Arc::as_ref)).map(Arc::new) {
+            Ok(tenant) if before.is_some() => drop(changed.insert(id, Some(tenant))),
+            Ok(tenant) => added.push(tenant),
+            // The version before it, if there is one, serves until its lease ends.
+            Err(cause) => feed.report(id, cause),
+        }
+    }
+    if !changed.is_empty() || !added.is_empty() {
+        let current = |tenant: &Arc<Tenant>| {
+            changed.remove(&tenant.id).unwrap_or_else(|| Some(tenant.clone()))
+        };
+        let tenants = old.arrivals.iter().filter_map(current).chain(added).collect();
+        edge.sites.send_replace(Arc::new(Sites::new(tenants)));
+    }
+}
+
+/// Stops serving the sites of a compartment that has been closed.
+pub(crate) fn forget(edge: &Edge, scope: Scope) {
+    let old = edge.sites.borrow().clone();
+    let others = old.arrivals.iter().filter(|tenant| tenant.scope != scope).cloned().collect();
+    edge.sites.send_replace(Arc::new(Sites::new(others)));
 }

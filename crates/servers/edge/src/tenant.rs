@@ -9,6 +9,7 @@ use http::HeaderValue;
 use outbound::{SetupError, Upstream};
 use protocol::keyserver::LeasedSite;
 use protocol::logs::Log;
+use protocol::tenancy::Scope;
 use rustls::ServerConfig;
 use secret::Key;
 use site::acme::Shown;
@@ -17,6 +18,7 @@ use store::{KeyRule, SiteCache};
 use tokio::sync::Semaphore;
 
 use crate::Edge;
+use crate::compartments::Compartment;
 use crate::firewall::SiteFirewall;
 use crate::metrics::Usage;
 use crate::origins::Origins;
@@ -27,6 +29,8 @@ const HANDSHAKES: usize = 256;
 
 pub(crate) struct Tenant {
     pub(crate) id: SiteId,
+    /// Of the keyserver that has its keys.
+    pub(crate) scope: Scope,
     pub(crate) site: Arc<VerifiedSite>,
     pub(crate) managed: Arc<Shown>,
     key: Key,
@@ -53,6 +57,7 @@ impl Tenant {
     /// The error is for the site's owner.
     pub(crate) fn new(
         edge: &Edge,
+        compartment: &Compartment,
         lease: LeasedSite,
         before: Option<&Self>,
     ) -> Result<Self, String> {
@@ -72,10 +77,11 @@ impl Tenant {
             Some(before) => before.tickets.clone(),
             None => Arc::new(Tickets::new(edge.clock.clone())),
         };
-        let cache = edge.store.site(id.0, &key, site.content.cache_digest());
+        let cache = compartment.store.site(id.0, &key, site.content.cache_digest());
         cache.purge(purges.floor, &purges.list);
         Ok(Self {
             id,
+            scope: compartment.scope,
             lease_end: AtomicU64::new(lease_end.as_millis()),
             clock: edge.clock.clone(),
             tls: Default::default(),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use protocol::keyserver::Keyserver;
+use protocol::tenancy::Scope;
 use site::SiteId;
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, LocalOptions};
@@ -25,7 +26,7 @@ use crate::{Edge, Settings};
 
 /// How often deadlines and leases are checked.
 const ROUND: Duration = Duration::from_millis(250);
-/// Handshake steps at a time. Each holds a stack.
+/// Handshake steps at a time, for each keyserver. Each holds a stack.
 const HANDSHAKES: usize = 512;
 
 thread_local! {
@@ -43,8 +44,7 @@ pub(crate) struct Worker {
     pub(crate) edge: Arc<Edge>,
     /// Its place among the workers.
     pub(crate) index: usize,
-    pub(crate) keyserver: Keyserver,
-    pub(crate) handshakes: Semaphore,
+    signers: RefCell<HashMap<Scope, Rc<Signer>>>,
     pub(crate) encoders: Gauge,
     sites: Latest<Sites>,
     settings: Latest<Settings>,
@@ -55,6 +55,12 @@ pub(crate) struct Worker {
     emptied: Notify,
     /// Sites that have turned a visitor away since the last round, for lack of room.
     crowded: RefCell<HashSet<SiteId>>,
+}
+
+/// A worker's link to one keyserver. Each has its own turns, so one that hangs takes no other's.
+pub(crate) struct Signer {
+    pub(crate) keyserver: Keyserver,
+    pub(crate) handshakes: Semaphore,
 }
 
 /// A worker as its starter sees it. It drains and ends once its desk and all clones are dropped.
@@ -120,8 +126,7 @@ impl Worker {
     fn new(edge: Arc<Edge>, index: usize) -> Self {
         Self {
             index,
-            keyserver: (edge.link)(),
-            handshakes: Semaphore::new(HANDSHAKES),
+            signers: RefCell::default(),
             encoders: Gauge::default(),
             sites: Latest::of(&edge.sites),
             settings: Latest::of(&edge.settings),
@@ -138,6 +143,14 @@ impl Worker {
     /// This thread's, for code that all workers share.
     pub(crate) fn current() -> Option<Rc<Self>> {
         CURRENT.with(|current| current.get()?.upgrade())
+    }
+
+    pub(crate) fn signer(&self, scope: Scope) -> Rc<Signer> {
+        let link = || {
+            let (keyserver, handshakes) = ((self.edge.link)(scope), Semaphore::new(HANDSHAKES));
+            Rc::new(Signer { keyserver, handshakes })
+        };
+        self.signers.borrow_mut().entry(scope).or_insert_with(link).clone()
     }
 
     pub(crate) fn sites(&self) -> Ref<'_, Sites> {
@@ -162,6 +175,10 @@ impl Worker {
 
     async fn run(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Order>) {
         CURRENT.with(|current| drop(current.set(Rc::downgrade(&self))));
+        // Links to owners' keyservers are made for their first handshakes.
+        if self.edge.compartments.lock().contains_key(&Scope::All) {
+            self.signer(Scope::All);
+        }
         spawn_local(self.clone().keep_watch());
         while let Some(order) = inbox.recv().await {
             match order {
@@ -213,6 +230,8 @@ impl Worker {
                 connection.impose(Verdict::Cut);
             }
         }
+        let is_open = |scope: &Scope| self.edge.compartments.lock().contains_key(scope);
+        self.signers.borrow_mut().retain(|scope, _| is_open(scope));
         let crowded = self.crowded.take();
         if !crowded.is_empty() {
             let is_crowding = |connection: &Connection| {

@@ -18,6 +18,7 @@ use channel::{Attester, Call, Client, LinkError, Request, Stream};
 use clock::Clock;
 use futures_util::future::join_all;
 use keyring::Keyring;
+pub use names::is_within;
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Board, Changes, Reader, Watch};
 use protocol::keyserver::{EdgeSecrets, Sign};
@@ -77,6 +78,11 @@ impl Keyserver {
                 () = changed => {}
             }
         }
+    }
+
+    /// Waits until an edge serves the first sites.
+    pub async fn served(&self) {
+        self.board.outcome(1, 1, Duration::MAX).await;
     }
 
     /// Answers a member that init connected, until it hangs up.

@@ -11,6 +11,7 @@ use protocol::FRAME_LIMIT;
 use protocol::feed::Lease;
 use protocol::fleet::{Audit, Challenge, Join};
 use protocol::provisioner;
+use protocol::tenancy::Scope;
 use site::VerifiedSite;
 
 use crate::agent::Outage;
@@ -20,6 +21,7 @@ pub(crate) struct Link {
     session: Session,
     credential: Credential,
     clock: Clock,
+    scope: Scope,
     /// The provisioner as its last evidence showed it, and when that was asked for.
     standing: Mutex<(AttestedPeer, Time)>,
     /// The provisioner keeps one challenge at a time.
@@ -40,7 +42,8 @@ impl Link {
         let (session, client) = (stream.session().clone(), Client::new(stream, FRAME_LIMIT));
         client.call(join, DEADLINE).await?;
         let (standing, auditing) = (Mutex::new((peer, asked)), Default::default());
-        Ok(Self { client, session, credential, clock: clock.clone(), standing, auditing })
+        let (clock, scope) = (clock.clone(), join.scope);
+        Ok(Self { client, session, credential, clock, scope, standing, auditing })
     }
 
     pub(crate) fn audited(&self) -> Time {
@@ -57,6 +60,9 @@ impl Link {
     pub(crate) fn accept(&self, site: &VerifiedSite, end: Time) -> Result<Time, String> {
         let now = self.clock.now();
         match self.standing.lock().0.admit(&site.policy, now) {
+            Ok(_) if !self.scope.covers(&site.owner) => {
+                Err("it was sent to a keyserver that is not its owner's".into())
+            }
             Ok(_) => Ok(end.min(site.lease_end(now))),
             Err(refusal) => Err(format!("the keyserver refuses this provisioner: {refusal}")),
         }

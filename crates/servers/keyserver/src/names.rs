@@ -54,7 +54,8 @@ pub(crate) fn check_bounds(site: &Site, bounds: &[Domain]) -> Result<(), String>
     }
 }
 
-fn is_within(domain: &Domain, bound: &Domain) -> bool {
+/// Whether a grant of `bound` would cover all that `domain` names.
+pub fn is_within(domain: &Domain, bound: &Domain) -> bool {
     let below = domain.as_str().strip_suffix(bound.wildcard_parent().unwrap_or(bound.as_str()));
     domain == bound || (domain.ip().is_none() && below.is_some_and(|rest| rest.ends_with('.')))
 }

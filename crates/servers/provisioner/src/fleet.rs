@@ -54,18 +54,8 @@ impl Fleet {
         }
     }
 
-    /// A grant covers its name and all below it, a wildcard only those below. The nearest counts.
     pub(crate) fn grantee(&self, domain: &Domain) -> Option<&PublicKey> {
-        let mut name = domain.as_str();
-        loop {
-            if let Some(owner) = self.grants.get(name) {
-                return Some(owner);
-            }
-            name = name.split_once('.').filter(|_| domain.ip().is_none())?.1;
-            if let Some(owner) = self.grants.get(format!("*.{name}").as_str()) {
-                return Some(owner);
-            }
-        }
+        protocol::tenancy::nearest_grant(&self.grants, domain.as_str())
     }
 
     /// The first domain of the site that is not its owner's.

@@ -138,12 +138,16 @@ impl Provisioner {
     pub(crate) async fn await_here(
         self: &Arc<Self>,
         Await { revision, conclaves }: Await,
+        concerns: impl Fn(&secret::PublicKey) -> bool,
     ) -> Result<Outcome, String> {
         let mut position = self.position.clone();
         let reached = position.wait_for(|position| position.number >= revision);
         timeout(DEADLINE, reached).await.map(drop).or(Err("this replica is behind the others"))?;
         self.unlock_briefly().await;
-        Ok(self.board.outcome(self.board.revision(), conclaves, Await::PATIENCE).await)
+        Ok(self
+            .board
+            .outcome_for(concerns, self.board.revision(), conclaves, Await::PATIENCE)
+            .await)
     }
 
     /// The same for every replica that can be reached. It has only this replica's problems.
@@ -154,7 +158,7 @@ impl Provisioner {
         let call = Await { revision, conclaves: 0 };
         let others =
             self.replicas.iter().map(|it| it.call(self, &call, Await::PATIENCE + DEADLINE));
-        let (here, others) = tokio::join!(self.await_here(call), join_all(others));
+        let (here, others) = tokio::join!(self.await_here(call, |_| true), join_all(others));
         let mut outcome = here?;
         for (other, _) in others.into_iter().flatten() {
             outcome.add(Outcome { problems: Vec::new(), ..other });
@@ -200,7 +204,7 @@ impl Provisioner {
             }
             Await::METHOD => {
                 let counts = async |call| {
-                    Ok(Outcome { problems: Vec::new(), ..self.await_here(call).await? })
+                    Ok(Outcome { problems: Vec::new(), ..self.await_here(call, |_| true).await? })
                 };
                 request.answer::<Await, _>(counts).await
             }

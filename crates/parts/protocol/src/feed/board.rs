@@ -1,12 +1,12 @@
 //! The serving end of a feed.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use clock::Time;
-use secret::Digest;
+use secret::{Digest, PublicKey};
 use serde::{Deserialize, Serialize};
 use site::SiteId;
 use tokio::sync::{Mutex, watch};
@@ -32,9 +32,22 @@ struct Posted<H> {
 
 #[derive(Debug, Default)]
 struct Progress {
+    stake: Stake,
     revision: u64,
     withheld: Vec<Problem>,
     reported: Vec<Problem>,
+}
+
+/// What a reader's progress means to someone who waits for a change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stake {
+    /// It counts as one edge.
+    #[default]
+    Edge,
+    /// It is a part of an edge that another reader stands for, so it counts only while behind.
+    Host,
+    /// The same, and only for changes that concern this owner.
+    Owner(PublicKey),
 }
 
 /// How far a revision got.
@@ -52,6 +65,7 @@ pub struct Outcome {
 pub struct Reader<H> {
     board: Arc<Board<H>>,
     id: u64,
+    stake: OnceLock<Stake>,
     sent: Mutex<Sent<H>>,
     /// If set, leases run from this time, and may end before the board's.
     audited: watch::Sender<Option<Time>>,
@@ -72,7 +86,8 @@ struct Sent<H> {
     revision: u64,
     audited: Option<Time>,
     leases: HashMap<SiteId, Lease<H>>,
-    files: HashSet<Digest>,
+    /// With how many of those leases name each.
+    files: HashMap<Digest, usize>,
     /// Neither offered nor removed, so the client may still have them.
     kept: HashSet<SiteId>,
 }
@@ -139,18 +154,34 @@ impl<H> Board<H> {
 
     /// Waits until there are `least` readers and every reader serves `revision`.
     pub async fn outcome(&self, revision: u64, least: usize, patience: Duration) -> Outcome {
+        self.outcome_for(|_| true, revision, least, patience).await
+    }
+
+    /// The same, but one owner's stalled keyserver keeps no change waiting that `concerns` only others.
+    pub async fn outcome_for(
+        &self,
+        concerns: impl Fn(&PublicKey) -> bool,
+        revision: u64,
+        least: usize,
+        patience: Duration,
+    ) -> Outcome {
         let mut readers = self.readers.subscribe();
+        let matters = |reader: &&Progress| match &reader.stake {
+            Stake::Owner(owner) => concerns(owner),
+            Stake::Edge | Stake::Host => true,
+        };
         let done = |all: &HashMap<u64, Progress>| {
-            all.len() >= least && all.values().all(|reader| reader.revision >= revision)
+            all.values().filter(|reader| reader.stake == Stake::Edge).count() >= least
+                && all.values().filter(matters).all(|reader| reader.revision >= revision)
         };
         let _ = timeout(patience, readers.wait_for(done)).await;
         let mut outcome = Outcome::default();
-        for reader in readers.borrow().values() {
+        for reader in readers.borrow().values().filter(matters) {
             outcome.add(if reader.revision < revision {
                 Outcome { behind: 1, ..Outcome::default() }
             } else {
                 Outcome {
-                    live: 1,
+                    live: (reader.stake == Stake::Edge).into(),
                     behind: 0,
                     problems: [&reader.withheld[..], &reader.reported].concat(),
                 }
@@ -165,6 +196,7 @@ impl<H> Board<H> {
         Reader {
             board: self.clone(),
             id,
+            stake: OnceLock::new(),
             sent: Mutex::new(Sent::nothing(0)),
             audited: watch::Sender::new(None),
         }
@@ -244,6 +276,11 @@ impl<H> Reader<H> {
         changes
     }
 
+    /// Only the first call counts. Without one, the reader is an edge.
+    pub fn declare(&self, stake: Stake) {
+        let _ = self.stake.set(stake);
+    }
+
     /// The client has given fresh evidence, and its leases run from then.
     pub fn audited(&self, at: Time) {
         self.audited.send_replace(Some(at));
@@ -273,7 +310,11 @@ impl<H> Reader<H> {
     }
 
     fn progress(&self, change: impl FnOnce(&mut Progress)) {
-        self.board.readers.send_modify(|readers| change(readers.entry(self.id).or_default()));
+        self.board.readers.send_modify(|readers| {
+            let progress = readers.entry(self.id).or_default();
+            progress.stake = self.stake.get().copied().unwrap_or_default();
+            change(progress);
+        });
     }
 }
 
@@ -290,7 +331,7 @@ impl<H> Sent<H> {
             revision: 0,
             audited: None,
             leases: HashMap::new(),
-            files: HashSet::new(),
+            files: HashMap::new(),
             kept: HashSet::new(),
         }
     }
@@ -310,8 +351,9 @@ impl<H> Sent<H> {
         kept: HashSet<SiteId>,
         changes: &mut Changes<S>,
     ) -> bool {
-        let gone = self.leases.extract_if(|site, _| !released.contains_key(site));
-        let gone = gone.map(|(site, _)| site).chain(self.kept.drain());
+        let mut ended: Vec<_> =
+            self.leases.extract_if(|site, _| !released.contains_key(site)).collect();
+        let gone = ended.iter().map(|(site, _)| *site).chain(self.kept.drain());
         changes
             .removed
             .extend(gone.filter(|site| !released.contains_key(site) && !kept.contains(site)));
@@ -336,10 +378,13 @@ impl<H> Sent<H> {
                     changes.renewed.push(terms(news));
                 }
                 None => {
-                    let files = lease.site.files().values();
-                    for file in files.filter(|file| self.files.insert(file.digest())) {
-                        bytes += file.bytes().len();
-                        changes.files.push(file.clone());
+                    ended.extend(self.leases.remove_entry(&site));
+                    for (digest, file) in lease.site.files() {
+                        *self.files.entry(*digest).or_insert_with(|| {
+                            bytes += file.bytes().len();
+                            changes.files.push(file.clone());
+                            0
+                        }) += 1;
                     }
                     // Keys are smaller than the certificates in the document.
                     bytes += 2 * lease.site.signed().size() + lease.purges.size();
@@ -349,10 +394,12 @@ impl<H> Sent<H> {
             }
             self.leases.insert(site, lease);
         }
-        if !changes.sites.is_empty() || !changes.removed.is_empty() {
-            let named: HashSet<&Digest> =
-                self.leases.values().flat_map(|lease| lease.site.files().keys()).collect();
-            changes.dropped_files.extend(self.files.extract_if(|file| !named.contains(file)));
+        // Last, so that a file which passes from one site to another is not sent again.
+        for digest in ended.iter().flat_map(|(_, lease)| lease.site.files().keys()) {
+            match self.files.get_mut(digest) {
+                Some(users) if *users > 1 => *users -= 1,
+                _ => changes.dropped_files.extend(self.files.remove(digest).map(|_| *digest)),
+            }
         }
         whole
     }

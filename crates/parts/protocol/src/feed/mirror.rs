@@ -34,8 +34,9 @@ pub struct Update<S> {
 impl<S> Update<S> {
     /// Adds the update that came next.
     pub fn merge(&mut self, next: Self) {
-        let leased: HashSet<SiteId> = next.leased.iter().map(|lease| lease.site.id()).collect();
-        let replaced = |site: &SiteId| leased.contains(site) || next.removed.contains(site);
+        let leased = next.leased.iter().map(|lease| lease.site.id());
+        let named: HashSet<SiteId> = leased.chain(next.removed.iter().copied()).collect();
+        let replaced = |site: &SiteId| named.contains(site);
         self.leased.retain(|lease| !replaced(&lease.site.id()));
         self.removed.retain(|site| !replaced(site));
         self.leased.extend(next.leased);

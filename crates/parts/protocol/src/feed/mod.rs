@@ -12,7 +12,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use board::{Board, Outcome, Reader, Withheld};
+pub use board::{Board, Outcome, Reader, Stake, Withheld};
 use channel::Call;
 use clock::Time;
 pub use mirror::{Mirror, Update};

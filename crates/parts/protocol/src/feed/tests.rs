@@ -52,6 +52,42 @@ async fn only_differences_travel_and_a_shared_file_travels_once() {
 }
 
 #[tokio::test]
+async fn a_file_is_dropped_with_the_last_version_that_names_it() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let (reader, file) = (board.reader(), File::from(Bytes::from("rules")));
+    for (domain, version, files, travels) in [
+        ("a.test", 1, &[&file][..], (1, 0)),
+        ("a.test", 2, &[&file], (0, 0)),
+        ("b.test", 1, &[&file], (0, 0)),
+        ("a.test", 3, &[], (0, 0)),
+        ("b.test", 2, &[], (0, 1)),
+        ("a.test", 4, &[&file], (1, 0)),
+    ] {
+        post(&board, &lease(&owner, domain, version, files));
+        let changes = read(&reader, &mirror).await;
+        assert_eq!((changes.files.len(), changes.dropped_files.len()), travels);
+        assert_eq!(mirror.apply(changes, |_, end| Ok(end)).leased.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn an_edge_counts_once_and_an_owners_reader_delays_no_other_owner() {
+    let board = Board::<u8>::new();
+    let (revision, [ann, bob]) = (board.post(|_| {}), [1, 2].map(|n| secret::PublicKey([n; 32])));
+    let stakes = [Stake::Edge, Stake::Host, Stake::Owner(ann), Stake::Owner(bob)];
+    let _readers = stakes.map(|stake| {
+        let (reader, stalled) = (board.reader(), stake == Stake::Owner(bob));
+        reader.declare(stake);
+        reader.applied(Applied { revision: revision - u64::from(stalled), problems: Vec::new() });
+        reader
+    });
+    for (owner, behind) in [(ann, 0), (bob, 1)] {
+        let outcome = board.outcome_for(|it| *it == owner, revision, 1, Duration::ZERO).await;
+        assert_eq!((outcome.live, outcome.behind), (1, behind));
+    }
+}
+
+#[tokio::test]
 async fn after_a_lost_reply_the_feed_starts_over_and_drops_what_is_gone() {
     let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
     let (reader, a) = (board.reader(), lease(&owner, "a.test", 1, &[]));

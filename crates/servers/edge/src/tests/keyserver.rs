@@ -127,6 +127,18 @@ impl FakeKeyserver {
         assert!(outcome.live == 1 && outcome.problems.is_empty(), "{outcome:?}");
     }
 
+    /// Offers a site whose key it lacks, and returns why the edge refuses it, if it does.
+    pub(super) fn offer(&self, lease: Lease<EdgeSecrets>) -> Option<String> {
+        let revision = self.board.post(|leases| drop(leases.insert(lease.site.id(), lease)));
+        let outcome = self.runtime.block_on(self.board.outcome(revision, 1, PATIENCE));
+        assert_eq!(outcome.live, 1);
+        outcome.problems.into_iter().next().map(|problem| problem.cause)
+    }
+
+    pub(super) fn leased(&self, site: SiteId) -> Lease<EdgeSecrets> {
+        self.board.get(&site).unwrap()
+    }
+
     pub(super) fn set_running(&self, running: bool) {
         self.running.send_replace(running);
     }

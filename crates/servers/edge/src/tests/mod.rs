@@ -1,6 +1,7 @@
 //! A whole edge on loopback, between real clients, a real origin and a stand-in keyserver.
 
 mod client;
+mod compartments;
 mod compression;
 mod evidence;
 mod floods;
@@ -46,6 +47,9 @@ struct Rig {
     clock: Clock,
     advance: Box<dyn Fn(Duration) + Send + Sync>,
     settings: watch::Sender<Settings>,
+    owners: watch::Sender<Vec<secret::PublicKey>>,
+    /// What every owner's link leads to.
+    owners_keyserver: Arc<FakeKeyserver>,
     stop: Option<oneshot::Sender<()>>,
     served: JoinHandle<std::io::Result<()>>,
     runtime: Runtime,
@@ -76,7 +80,9 @@ impl Rig {
             listeners.each_ref().map(|listener| listener.local_addr().unwrap());
         let keyserver = FakeKeyserver::new(runtime.handle().clone());
         let settings = watch::Sender::new(settings(text));
-        let linked = keyserver.clone();
+        let owners_keyserver = FakeKeyserver::new(runtime.handle().clone());
+        let (linked, owners) =
+            ([keyserver.clone(), owners_keyserver.clone()], watch::Sender::default());
         let setup = Setup {
             cache_folder: None,
             settings: settings.subscribe(),
@@ -87,7 +93,10 @@ impl Rig {
             clock: clock.clone(),
             simulated: true,
             attester: evidence::attester(),
-            keyserver: Box::new(move || linked.client()),
+            keyserver: Box::new(move |scope| {
+                linked[usize::from(scope != Default::default())].client()
+            }),
+            owners: owners.subscribe(),
         };
         let ((stop, stopped), (say_ready, ready)) =
             (oneshot::channel(), std::sync::mpsc::channel());
@@ -104,6 +113,8 @@ impl Rig {
             clock,
             advance,
             settings,
+            owners,
+            owners_keyserver,
             stop,
             served,
             runtime,

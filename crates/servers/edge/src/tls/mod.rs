@@ -14,6 +14,7 @@ use certificates::Unsigned;
 pub(crate) use certificates::{Groups, server_config};
 use channel::CallError;
 use parking_lot::Mutex;
+use protocol::tenancy::Scope;
 use rustls::server::{Accepted, AcceptedAlert, Acceptor};
 use rustls::{HandshakeKind, ServerConnection};
 use site::{KeyId, SiteId};
@@ -35,8 +36,8 @@ const OUTAGE: Duration = Duration::from_secs(5);
 const KEYSERVER_RETRY: Duration = Duration::from_millis(50);
 
 /// Fatal alerts that come before there are any keys (RFC 8446, 6).
-const UNRECOGNIZED_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
-const INTERNAL_ERROR: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
+pub(crate) const UNRECOGNIZED_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
+pub(crate) const INTERNAL_ERROR: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 
 /// How signing has been going, over all workers.
 #[derive(Debug, Default)]
@@ -51,9 +52,10 @@ impl Signing {
         self.last_silence.lock().is_some_and(|at| at.elapsed() < OUTAGE)
     }
 
-    fn failed(&self, error: &CallError) {
+    /// One owner's keyserver is no reason to send all visitors to another edge.
+    fn failed(&self, scope: Scope, error: &CallError) {
         self.failures.add(1);
-        if !matches!(error, CallError::Remote(_)) {
+        if scope == Scope::All && !matches!(error, CallError::Remote(_)) {
             *self.last_silence.lock() = Some(Instant::now());
         }
         self.complaints.line(format_args!("the keyserver did not sign a handshake: {error}"));
@@ -173,23 +175,30 @@ async fn with_signer<T: 'static>(
 ) -> io::Result<T> {
     // Sites queue apart, so that a flood of handshakes for one does not stand before the others.
     let _site_turn = tenant.handshakes.acquire().await;
-    let _worker_turn = worker.handshakes.acquire().await;
+    let signer = worker.signer(tenant.scope);
+    let _worker_turn = signer.handshakes.acquire().await;
     let sign = async |unsigned: Unsigned| {
-        sign(worker, tenant.id, tenant.key_id(unsigned.certificate)?, unsigned).await
+        sign(worker, tenant.scope, tenant.id, tenant.key_id(unsigned.certificate)?, unsigned).await
     };
     fibre::run(step, sign).await
 }
 
-async fn sign(worker: &Worker, site: SiteId, key: KeyId, unsigned: Unsigned) -> Option<Vec<u8>> {
+async fn sign(
+    worker: &Worker,
+    scope: Scope,
+    site: SiteId,
+    key: KeyId,
+    unsigned: Unsigned,
+) -> Option<Vec<u8>> {
     let Unsigned { scheme, message, .. } = unsigned;
-    let give_up = worker.now() + KEYSERVER_PATIENCE;
+    let (signer, give_up) = (worker.signer(scope), worker.now() + KEYSERVER_PATIENCE);
     loop {
-        match worker.keyserver.sign(site, key, scheme, &message).await {
+        match signer.keyserver.sign(site, key, scheme, &message).await {
             Ok(signature) => return Some(signature),
             // One that has just restarted also refuses, until it has its sites again.
             Err(_) if worker.now() < give_up => tokio::time::sleep(KEYSERVER_RETRY).await,
             Err(error) => {
-                worker.edge.signing.failed(&error);
+                worker.edge.signing.failed(scope, &error);
                 return None;
             }
         }

@@ -38,16 +38,19 @@ impl Identity for ClientCertificate {
         let mut task = JoinSet::new();
         task.spawn_local(async move {
             let worker = Worker::current().ok_or(io::ErrorKind::Unsupported)?;
+            let scope = worker.sites().get(&site).ok_or(io::ErrorKind::NotFound)?.scope;
+            let signer = worker.signer(scope);
             let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
             loop {
                 let waker = waker.clone();
                 let step =
                     move || (handshake.as_mut().poll(&mut Context::from_waker(&waker)), handshake);
-                let turn = worker.handshakes.acquire().await;
+                let turn = signer.handshakes.acquire().await;
                 let polled;
-                (polled, handshake) =
-                    fibre::run(step, async |unsigned| sign(&worker, site, key, unsigned).await)
-                        .await?;
+                (polled, handshake) = fibre::run(step, async |unsigned| {
+                    sign(&worker, scope, site, key, unsigned).await
+                })
+                .await?;
                 drop(turn);
                 match polled {
                     Poll::Ready(outcome) => return outcome,

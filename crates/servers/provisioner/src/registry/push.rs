@@ -32,7 +32,13 @@ impl Registry {
         let mut files = Files::new();
         self.board.look(|leases| {
             let owned = leases.values().filter(|lease| lease.site.owner == *owner);
-            for (digest, file) in owned.flat_map(|lease| lease.site.files()) {
+            // An owner's sites mostly name the same files, and comparing costs less than looking up.
+            let mut last = None;
+            let differs = owned.filter(|lease| {
+                let named = Some(&lease.site.content.files);
+                std::mem::replace(&mut last, named) != named
+            });
+            for (digest, file) in differs.flat_map(|lease| lease.site.files()) {
                 files.entry(*digest).or_insert_with(|| file.clone());
             }
         });
@@ -73,9 +79,10 @@ impl Registry {
             rows: HashMap::new(),
             stored_files: self.board.look(|open| {
                 let rows = open.keys().filter_map(|id| self.rows.get(id));
-                rows.filter(|row| row.owner == *caller)
-                    .flat_map(|row| row.files.iter().copied())
-                    .collect()
+                let mut lists: Vec<_> =
+                    rows.filter(|row| row.owner == *caller).map(|row| &row.files).collect();
+                lists.dedup();
+                lists.into_iter().flatten().copied().collect()
             }),
         };
         let owner = self.succession(caller, &mut plan)?;
@@ -291,7 +298,10 @@ impl Registry {
             self.rows.iter().partition(|(id, _)| plan.rows.contains_key(id));
         let mut unused: HashSet<&Digest> = old.iter().flat_map(|(_, row)| &row.files).collect();
         let kept = kept.iter().flat_map(|(_, row)| &row.files);
-        for name in kept.chain(plan.rows.values().flat_map(|row| &row.files)) {
+        for name in plan.rows.values().flat_map(|row| &row.files).chain(kept) {
+            if unused.is_empty() {
+                break;
+            }
             unused.remove(name);
         }
         for name in unused {

@@ -9,10 +9,11 @@ use clock::Time;
 use manifest::Role;
 use parking_lot::Mutex;
 use protocol::FRAME_LIMIT;
-use protocol::feed::{Applied, Changes, Lease, Reader, Watch, Withheld};
+use protocol::feed::{Applied, Changes, Lease, Reader, Stake, Watch, Withheld};
 use protocol::fleet::{Audit, Challenge, Edge, EdgeStatus, Join, Revocation};
 use protocol::logs::Append;
 use protocol::provisioner::{Grant, Holder};
+use protocol::tenancy::Scope;
 use protocol::traffic::Report;
 use site::SiteId;
 
@@ -30,6 +31,7 @@ struct Standing {
     peer: AttestedPeer,
     audited: Time,
     edge: Edge,
+    scope: Scope,
 }
 
 struct Link<'a> {
@@ -99,7 +101,10 @@ impl Link<'_> {
 
     async fn join(&self, join: Join) -> Result<(), String> {
         join.check()?;
-        let Join { name, mut labels } = join;
+        let Join { name, mut labels, scope } = join;
+        if let Scope::Owner(owner) = scope {
+            self.reader.declare(Stake::Owner(owner));
+        }
         let (claims, token) = (self.peer.claims(), self.peer.key());
         let given =
             token.and_then(|token| self.provisioner.fleet.borrow().tokens.get(&token).cloned());
@@ -122,20 +127,24 @@ impl Link<'_> {
             self.provisioner.change(move |registry| Ok((registry.enrol(&edge)?, ()))).await?;
         }
         let (peer, audited) = (self.peer.clone(), self.opened);
-        self.standing.lock().get_or_insert(Standing { peer, audited, edge });
+        self.standing.lock().get_or_insert(Standing { peer, audited, edge, scope });
         self.reader.audited(self.standing()?.audited);
         Ok(())
     }
 
     async fn watch(&self, watch: Watch<Grant>) -> Result<Changes<Grant>, String> {
-        let (provisioner, edge) = (self.provisioner, self.standing()?.edge);
+        let (provisioner, Standing { edge, scope, .. }) = (self.provisioner, self.standing()?);
         let release = |lease: &Lease<Held>| {
             let standing = self.standing.lock();
             standing.as_ref().ok_or(Withheld::Elsewhere)?.release(provisioner, lease)
         };
         let locked = || {
             let (fleet, locked) = (provisioner.fleet.borrow().clone(), provisioner.locked.borrow());
-            let placed = |owner| provisioner.is_owner(owner) && fleet.places(owner, &edge.labels);
+            let placed = |owner| {
+                scope.covers(owner)
+                    && provisioner.is_owner(owner)
+                    && fleet.places(owner, &edge.labels)
+            };
             let kept = locked
                 .iter()
                 .filter(|(_, owner)| placed(*owner) && fleet.revocation_of(&edge).is_none());
@@ -219,7 +228,8 @@ impl Standing {
         lease: &Lease<Held>,
     ) -> Result<Arc<Grant>, Withheld> {
         let (fleet, site) = (provisioner.fleet.borrow(), &lease.site);
-        if !fleet.places(&site.owner, &self.edge.labels)
+        if !self.scope.covers(&site.owner)
+            || !fleet.places(&site.owner, &self.edge.labels)
             || fleet.revocation_of(&self.edge).is_some()
         {
             return Err(Withheld::Elsewhere);

@@ -3,6 +3,7 @@
 mod conclave;
 mod operator;
 mod owner;
+mod roster;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +36,9 @@ pub(crate) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream
             provisioner.serve_replica(stream, peer).await;
         }
         Peer::Attested(keyserver) => conclave::serve(provisioner, stream, keyserver).await,
+        Peer::Owner(host) if provisioner.fleet.borrow().tokens.contains_key(&host.key()) => {
+            roster::serve(provisioner, stream, host.key()).await;
+        }
         Peer::Owner(caller) if provisioner.knows(&caller.key()) => {
             let answer = |request| answer(provisioner, caller.key(), request);
             let _ = channel::serve(stream, FRAME_LIMIT, answer).await;

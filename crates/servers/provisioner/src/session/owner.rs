@@ -1,5 +1,6 @@
 //! The calls of owners, and of the keys that they let purge.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use channel::{Call, Request, Response};
@@ -31,7 +32,13 @@ pub(super) async fn answer(
         }
         Await::METHOD => {
             let wait = async |call: Await| {
-                let mut outcome = provisioner.await_here(call).await?;
+                let owners: HashSet<PublicKey> = provisioner.board.look(|leases| {
+                    let theirs = leases.values().filter(|lease| may_purge(lease, &caller));
+                    theirs.map(|lease| lease.site.owner).filter(|it| *it != caller).collect()
+                });
+                let is_operator = provisioner.settings.operator == Some(caller);
+                let concerns = |it: &PublicKey| is_operator || *it == caller || owners.contains(it);
+                let mut outcome = provisioner.await_here(call, concerns).await?;
                 outcome.problems.retain_mut(|problem| may_see(provisioner, &caller, problem));
                 Ok(outcome)
             };
