@@ -1,11 +1,15 @@
 """A fleet on loopback under `sim`: one provisioner, its operator, owners and edges."""
 
 import contextlib
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import clients
+import servers
+from loads import Load
 from processes import (
     LOAD_CORE,
     SERVER_CORE,
@@ -17,6 +21,9 @@ from processes import (
 )
 
 READY_SECONDS = 120
+NGINX = "/usr/sbin/nginx"
+# What the origin serves: 1 KiB that may be cached.
+LOAD = Load("fleet", "", clients.wrk, 0)
 
 
 @dataclass(frozen=True)
@@ -67,9 +74,11 @@ class Fleet:
         where = [f"--provisioner={self.address}", f"--policy={self.policy}"]
         return self.word(who, "ed25519:", "owner", "init", *where)
 
-    def admit(self, who: str, domain: str) -> None:
+    def admit(self, who: str, domain: str, *flags: str) -> None:
         """Makes a new owner, who has `domain` and all below it."""
-        self.run("operator", "fleet", "admit", self.init(who), f"--domain={domain}")
+        self.run(
+            "operator", "fleet", "admit", self.init(who), f"--domain={domain}", *flags
+        )
 
     def push(self, who: str, sites: str) -> str:
         """Returns once every edge serves these `[[site]]` tables."""
@@ -111,3 +120,22 @@ class Fleet:
                     raise BenchError(f"{who} did not start: {tree.last_words()}")
                 time.sleep(0.005)
             yield tree
+
+
+@contextlib.contextmanager
+def with_origin(binary: str, edges: int) -> Iterator[tuple[Fleet, int]]:
+    """A fleet in a scratch folder with its provisioner running, and the port of an origin."""
+    with tempfile.TemporaryDirectory() as scratch:
+        fleet = Fleet(binary, Path(scratch), edges)
+        origin = servers.Setting(LOAD, fleet.folder / "origin", free_port(), 0)
+        origin.folder.mkdir()
+        command = servers.origin(NGINX, origin)
+        with serving(command, LOAD_CORE, origin.folder / "log"), fleet.provisioner():
+            yield fleet, origin.port
+
+
+def site(domain: str, origin_port: int) -> str:
+    """A table to which more keys can be appended. The owner's local CA gives the certificate."""
+    return (
+        f'[[site]]\ndomains = "{domain}"\norigin = "http://127.0.0.1:{origin_port}"\n'
+    )

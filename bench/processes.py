@@ -1,12 +1,15 @@
 """Starts pinned processes, and reads what a server and all its descendants have used."""
 
 import contextlib
+import http.client
 import os
+import resource
 import signal
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 # The first two cores that we may use: 0 and 1, unless a container says otherwise.
@@ -56,6 +59,11 @@ class Tree:
         )
         return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
+    def mib(self, field: str) -> float:
+        """A line of /proc/PID/status, summed over all processes."""
+        files = [Path(f"/proc/{pid}/status").read_text() for pid in self.pids()]
+        return sum(int(text.split(f"{field}:")[1].split()[0]) for text in files) / 1024
+
     def last_words(self) -> str:
         return self.log.read_text(errors="replace")[-2000:]
 
@@ -103,6 +111,20 @@ def output_of(
     if done.returncode:
         raise VoidRound(f"{command[0]} failed: {done.stdout[-500:].strip()}")
     return done.stdout
+
+
+def run_to_the_end(name: str, main: Callable[[], None]) -> None:
+    """Runs a benchmark on the load's core. However it ends, unwinding stops its servers."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.sched_setaffinity(0, {LOAD_CORE})
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        main()
+    except (BenchError, VoidRound, OSError, http.client.HTTPException) as error:
+        sys.exit(f"{name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def free_port() -> int:
