@@ -87,6 +87,11 @@ impl Manifest {
         ])
     }
 
+    /// A keyserver alone, for the other programs on its machine.
+    pub fn keyserver() -> Self {
+        Self::of(vec![Entry { role: Role::Keyserver, calls: vec![], sandbox: Sandbox::Networked }])
+    }
+
     /// A provisioner alone.
     pub fn provisioner() -> Self {
         Self::of(vec![Entry {

@@ -7,7 +7,7 @@ mod bytes;
 mod certificate;
 mod digest;
 mod key;
-mod pem;
+pub mod pem;
 mod recipient;
 mod signer;
 mod tls_key;

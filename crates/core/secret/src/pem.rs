@@ -7,12 +7,14 @@ use zeroize::Zeroizing;
 
 use crate::Secret;
 
-pub(crate) struct Block {
-    pub(crate) label: String,
-    pub(crate) content: Content,
+#[derive(Debug)]
+pub struct Block {
+    pub label: String,
+    pub content: Content,
 }
 
-pub(crate) enum Content {
+#[derive(Debug)]
+pub enum Content {
     Der(Secret),
     /// It has OpenSSL's `Proc-Type: 4,ENCRYPTED` header.
     Encrypted,
@@ -20,7 +22,7 @@ pub(crate) enum Content {
 }
 
 /// The blocks in a file, in order. A DER file has none.
-pub(crate) fn blocks(file: &[u8]) -> Vec<Block> {
+pub fn blocks(file: &[u8]) -> Vec<Block> {
     let text = Zeroizing::new(notation::decode_text(file));
     let block = |section: &str| {
         let (label, rest) = section.split_once("-----").unwrap_or((section, ""));
@@ -41,7 +43,7 @@ fn decode(body: &str) -> Option<Secret> {
 }
 
 /// One block, in lines of 64 characters (RFC 7468, 2).
-pub(crate) fn encode(label: &str, der: &[u8]) -> String {
+pub fn encode(label: &str, der: &[u8]) -> String {
     let line = |chunk| base64::engine::general_purpose::STANDARD.encode(chunk) + "\n";
     let body: String = der.chunks(48).map(line).collect();
     format!("-----BEGIN {label}-----\n{body}-----END {label}-----\n")

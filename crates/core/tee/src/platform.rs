@@ -16,6 +16,9 @@ pub trait Platform: fmt::Debug + Send + Sync {
 
     /// A key that only this role of this build gets on this machine, if the platform has one.
     fn sealing_key(&self, role: &str) -> Result<Option<Key>, PlatformError>;
+
+    /// The same for every build of one signer, older ones too, if the platform has such a key.
+    fn signers_sealing_key(&self, role: &str) -> Result<Option<Key>, PlatformError>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -87,6 +87,12 @@ impl Platform for Sim {
         let context = [&self.identity.0, role.as_bytes(), &[u8::from(self.debug)]];
         Ok(Some(self.root.derive("phoenix sim sealing", &context)))
     }
+
+    /// The root stands for the signer.
+    fn signers_sealing_key(&self, role: &str) -> Result<Option<Key>, PlatformError> {
+        let context = [role.as_bytes(), &[u8::from(self.debug)]];
+        Ok(Some(self.root.derive("phoenix sim sealing by signer", &context)))
+    }
 }
 
 pub(crate) fn verify(report: &[u8]) -> Result<Claims, Refusal> {

@@ -17,8 +17,9 @@ pub(crate) const TYPE: &str = "/dev/attestation/attestation_type";
 pub(crate) const QUOTE: &str = "/dev/attestation/quote";
 pub(crate) const ADVICE: &str = "Gramine's manifest needs sgx.remote_attestation = \"dcap\"";
 const REPORT_DATA: &str = "/dev/attestation/user_report_data";
-/// Not the signer's key, which every enclave of that signer could derive.
 const KEY: &str = "/dev/attestation/keys/_sgx_mrenclave";
+/// Every enclave of that signer can derive it, so it is used only where an owner asks for that.
+const SIGNERS_KEY: &str = "/dev/attestation/keys/_sgx_mrsigner";
 
 impl Gramine {
     pub(crate) fn new(kernel: Arc<dyn Kernel>) -> Self {
@@ -38,5 +39,9 @@ impl Driver for Gramine {
 
     fn sealing_root(&self) -> Result<Option<Key>, String> {
         key_from(Secret::new(at(KEY, self.0.lock().read(KEY))?).expose())
+    }
+
+    fn signers_sealing_root(&self) -> Result<Option<Key>, String> {
+        key_from(Secret::new(at(SIGNERS_KEY, self.0.lock().read(SIGNERS_KEY))?).expose())
     }
 }

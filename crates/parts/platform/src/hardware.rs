@@ -15,6 +15,11 @@ pub(crate) trait Driver: Debug + Send + Sync {
 
     /// A key that only this measured machine gets, if the platform has one.
     fn sealing_root(&self) -> Result<Option<Key>, String>;
+
+    /// A key that all code of this signer gets here, if the platform has one.
+    fn signers_sealing_root(&self) -> Result<Option<Key>, String> {
+        Ok(None)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -49,6 +54,12 @@ impl Platform for Hardware {
     fn sealing_key(&self, role: &str) -> Result<Option<Key>, PlatformError> {
         let context = [&self.build.0, role.as_bytes()];
         Ok(self.sealing_root.as_ref().map(|root| root.derive("phoenix sealing 1", &context)))
+    }
+
+    fn signers_sealing_key(&self, role: &str) -> Result<Option<Key>, PlatformError> {
+        let root = self.driver.signers_sealing_root();
+        let root = root.map_err(|cause| PlatformError { platform: self.kind, cause })?;
+        Ok(root.map(|root| root.derive("phoenix sealing by signer 1", &[role.as_bytes()])))
     }
 }
 

@@ -2,10 +2,11 @@
 //!
 //! An owner pushes sites with the calls in [`provisioner`]. They flow from there to keyservers,
 //! and on to edges, through the same [`feed`] of differences. An edge signs through [`keyserver`],
-//! and its sites' [`logs`] go back the same way.
+//! and its sites' [`logs`] go back the same way. Other programs use a keyserver through [`keys`].
 
 pub mod feed;
 pub mod fleet;
+pub mod keys;
 pub mod keyserver;
 pub mod logs;
 pub mod provisioner;

@@ -166,7 +166,12 @@ impl Member {
 
     /// For [`tee::seal`]: this role's own, if the platform has any.
     pub async fn sealing_key(&self) -> Result<Option<Key>, MemberError> {
-        Ok(self.0.init.call(&GetSealingKey, DEADLINE).await?.map(|key| key.0))
+        Ok(self.0.init.call(&GetSealingKey { by_signer: false }, DEADLINE).await?.map(|key| key.0))
+    }
+
+    /// The same, but shared with every build of this one's signer.
+    pub async fn signers_sealing_key(&self) -> Result<Option<Key>, MemberError> {
+        Ok(self.0.init.call(&GetSealingKey { by_signer: true }, DEADLINE).await?.map(|key| key.0))
     }
 
     fn tell(&self, letter: FromMember) {

@@ -68,7 +68,9 @@ impl Call for Attest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct GetSealingKey;
+pub(crate) struct GetSealingKey {
+    pub(crate) by_signer: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SealingKey(#[serde(with = "secret::exposed")] pub(crate) Key);

@@ -158,8 +158,11 @@ impl Members {
                 let attester = PlatformAttester::new(self.platform.clone(), role);
                 request.answer(|Attest(binding)| attester.attest(binding)).await
             }
-            GetSealingKey::METHOD => request.answer_now(|GetSealingKey| {
-                let key = self.platform.sealing_key(role.as_str());
+            GetSealingKey::METHOD => request.answer_now(|GetSealingKey { by_signer }| {
+                let key = match by_signer {
+                    true => self.platform.signers_sealing_key(role.as_str()),
+                    false => self.platform.sealing_key(role.as_str()),
+                };
                 Ok(key.map_err(|error| error.to_string())?.map(SealingKey))
             }),
             LookUp::METHOD => {
