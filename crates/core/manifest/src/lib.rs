@@ -101,6 +101,14 @@ impl Manifest {
         }])
     }
 
+    /// An fsserver, which may have to reach a provisioner, and the one member that may call it.
+    pub fn volume() -> Self {
+        Self::of(vec![
+            Entry { role: Role::Fsserver, calls: vec![], sandbox: Sandbox::Networked },
+            Entry { role: Role::Fsclient, calls: vec![Role::Fsserver], sandbox: Sandbox::Isolated },
+        ])
+    }
+
     /// Callees come before their callers.
     pub fn members(&self) -> &[Entry] {
         &self.members
@@ -167,7 +175,7 @@ mod tests {
 
     #[test]
     fn the_built_in_manifests_pass_their_own_checks() {
-        for manifest in [Manifest::edge(), Manifest::provisioner()] {
+        for manifest in [Manifest::edge(), Manifest::provisioner(), Manifest::volume()] {
             assert_eq!(FORMAT.decode(&manifest.canonical_bytes()), Ok(manifest));
         }
     }

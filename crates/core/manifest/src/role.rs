@@ -9,6 +9,9 @@ pub enum Role {
     Keyserver,
     Edge,
     Provisioner,
+    Fsserver,
+    /// Carries the calls of `phoenix volume` to the fsserver.
+    Fsclient,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,13 +19,16 @@ pub enum Role {
 pub struct RoleError(String);
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::Keyserver, Self::Edge, Self::Provisioner];
+    pub const ALL: [Self; 5] =
+        [Self::Keyserver, Self::Edge, Self::Provisioner, Self::Fsserver, Self::Fsclient];
 
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Keyserver => "keyserver",
             Self::Edge => "edge",
             Self::Provisioner => "provisioner",
+            Self::Fsserver => "fsserver",
+            Self::Fsclient => "fsclient",
         }
     }
 }

@@ -107,7 +107,7 @@ impl Conclave {
         // In a task, so that a caller that gives up leaves no half letter.
         let sent = tokio::spawn(async move {
             let (packed, sockets) = setup.pack();
-            post.send(&FromParent::Setup(role, packed), &sockets).await
+            post.send(&FromParent::Setup(role, packed), &sockets.all()).await
         });
         sent.await.map_err(io::Error::other).flatten().map_err(unreachable)
     }

@@ -223,7 +223,7 @@ impl Seat {
                 Ok(()) = setups.changed() => {
                     let setup = setups.borrow_and_update().clone();
                     let (packed, sockets) = setup.pack();
-                    post.send(&ToMember::Setup(packed), &sockets).await?;
+                    post.send(&ToMember::Setup(packed), &sockets.all()).await?;
                 }
                 Ok(()) = orders.changed() => {
                     let Order::Stop(grace) = *orders.borrow_and_update() else { continue };

@@ -44,7 +44,7 @@ impl AttestedPeer {
         match self.role {
             Role::Provisioner => policy.check_provisioner(&self.claims, self.key, now)?,
             Role::Keyserver => policy.check_conclave(&self.claims, now)?,
-            Role::Edge => return Err(wrong_role(self.role, "keyserver or provisioner")),
+            _ => return Err(wrong_role(self.role, "keyserver or provisioner")),
         }
         Ok(Admitted(self.clone()))
     }
