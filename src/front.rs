@@ -81,6 +81,8 @@ fn setups(
     listeners: &Listeners,
     folders: &[PathBuf],
 ) -> [(Role, Setup); 2] {
+    let networks = edge.origin_networks.as_deref().map(<[_]>::to_vec);
+    let keyserver = &keyserver::Settings { networks, ..keyserver.clone() };
     [
         (Role::Keyserver, members::setup(keyserver, Vec::new(), Vec::new())),
         (Role::Edge, members::setup(edge, listeners.clone(), folders.to_vec())),

@@ -37,6 +37,8 @@ struct SiteReport {
     waf_files: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     acme: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keyserver: Option<site::FarKeyserver>,
 }
 
 #[derive(Serialize)]
@@ -66,6 +68,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
         print(format!("site {}", site.domains.join(", ")));
         print(format!("  origin       {}", or(&site.origins, "the demo page")));
         print(format!("  certificate  {}", or(&texts(certificates), "from the local CA")));
+        site.keyserver.iter().for_each(|far| print(format!("  keyserver    {}", far.place())));
         if let Some(count) = site.waf_files {
             print(format!("  firewall     {count} file{}", if count == 1 { "" } else { "s" }));
         }
@@ -91,6 +94,7 @@ impl SiteReport {
             certificates: content.chains.iter().map(certificate).collect(),
             waf_files: content.waf.as_ref().map(|waf| waf.bundle.digests().count()),
             acme: content.acme.as_ref().map(|acme| acme.directory.clone()),
+            keyserver: content.keyserver.clone(),
         }
     }
 }

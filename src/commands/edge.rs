@@ -78,5 +78,5 @@ fn membership(
         Join { name: edge.name.take().unwrap_or_else(own_name), labels: edge.labels.to_vec() };
     join.check().map_err(|cause| ConfigError::in_file(file.path(), cause))?;
     edge.origin_networks.get_or_insert_default();
-    Ok((edge, keyserver::Settings { sources, join }))
+    Ok((edge, keyserver::Settings { sources, join, ..Default::default() }))
 }

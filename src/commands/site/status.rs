@@ -33,7 +33,9 @@ pub(super) async fn status(
     let listed = session.list().await?.into_iter().find(|site| site.id == id);
     let listed = listed.ok_or_else(|| Failure::new(format!("{domain} was just removed")))?;
     let (mut holders, mut problems, mut acme) = (Vec::new(), Vec::new(), None);
+    let mut keyserver = None;
     for status in session.link().call_all(&Status(id)).await? {
+        keyserver = keyserver.or(status.keyserver);
         acme = acme.or(status.acme);
         holders.extend(status.holders);
         problems.extend(status.problems);
@@ -53,6 +55,7 @@ pub(super) async fn status(
         (report["edges"], report["problems"]) =
             (holders.iter().map(holder).collect(), problems.into());
         report["acme"] = acme.as_ref().map(managed).into();
+        report["keyserver"] = serde_json::to_value(&keyserver)?;
         return print_json(&report);
     }
     let line = |label: &str, text: String| print(format!("{label:<13}{}", printable(&text)));
@@ -67,6 +70,7 @@ pub(super) async fn status(
             .for_each(|it| line("certificate", format!("{} until {}", it.kind, it.expires)));
     }
     acme.iter().for_each(|it| line("certificate", it.to_string()));
+    keyserver.iter().for_each(|it| line("keyserver", it.place()));
     for it in &holders {
         line(
             "edge",

@@ -58,6 +58,7 @@ impl Machine {
         let keyserver = keyserver::Settings {
             sources: vec![keyserver::Source { addresses, token: None }],
             join: Join { name: "localhost".into(), ..Join::default() },
+            ..Default::default()
         };
         let front = Front::start(&host, state, listeners, config.edge, &keyserver).await?;
         publisher.await_live(pushed).await?;

@@ -9,7 +9,7 @@ mod local;
 mod rpc;
 
 pub use attested::credential::{Attester, Credential, PlatformAttester};
-pub use attested::handshake::{HandshakeError, accept, dial};
+pub use attested::handshake::{HandshakeError, accept, dial, dial_keyserver, dial_pinned};
 pub use attested::peer::{Admitted, AttestedPeer, OwnerPeer, Peer};
 pub use attested::session::{Nonce, Proof, Session};
 pub use attested::tls::AttestedStream;

@@ -107,8 +107,20 @@ impl Keyserver {
         scheme: SignatureScheme,
         message: &[u8],
     ) -> Result<Vec<u8>, CallError> {
+        self.sign_far(site, key, scheme, message, Duration::ZERO).await
+    }
+
+    /// For a key that the keyserver may have to wait for, for up to `patience`.
+    pub async fn sign_far(
+        &self,
+        site: SiteId,
+        key: KeyId,
+        scheme: SignatureScheme,
+        message: &[u8],
+        patience: Duration,
+    ) -> Result<Vec<u8>, CallError> {
         let call = Sign { site, key, scheme: scheme.into(), message: ByteBuf::from(message) };
-        Ok(self.0.call(&call, SIGN_DEADLINE).await?.into_vec())
+        Ok(self.0.call(&call, SIGN_DEADLINE + patience).await?.into_vec())
     }
 
     /// A link carries at most one watch.

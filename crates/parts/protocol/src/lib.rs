@@ -6,6 +6,7 @@
 
 pub mod feed;
 pub mod fleet;
+pub mod keyless;
 pub mod keys;
 pub mod keyserver;
 pub mod logs;

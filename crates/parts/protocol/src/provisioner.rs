@@ -145,6 +145,8 @@ pub struct SiteStatus {
     pub problems: Vec<String>,
     #[serde(default)]
     pub acme: Option<site::acme::Status>,
+    #[serde(default)]
+    pub keyserver: Option<site::FarKeyserver>,
 }
 
 /// An edge that has a site's key.

@@ -15,7 +15,7 @@ use tee::Policy;
 use crate::acme::Acme;
 use crate::firewall::Waf;
 use crate::rules::Rule;
-use crate::{Chain, Limits, Origin};
+use crate::{Chain, FarKeyserver, Limits, Origin};
 
 /// One version of a site.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -43,6 +43,9 @@ pub struct Content {
     pub domains: Vec<Domain>,
     /// Each covers all the domains. With `acme` there may be none.
     pub chains: Vec<Chain>,
+    /// Where the keys of `chains` stay. With none, the owner gives them to the provisioner.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keyserver: Option<FarKeyserver>,
     /// Where provisioners get a certificate, which then comes before `chains`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub acme: Option<Acme>,
@@ -95,7 +98,12 @@ impl Site {
 }
 
 impl Content {
-    /// Every chain whose key the owner gives.
+    /// Every chain whose key the owner gives to the provisioner.
+    pub fn uploaded_chains(&self) -> impl Iterator<Item = &Chain> {
+        self.chains.iter().filter(|_| self.keyserver.is_none()).chain(&self.client_chain)
+    }
+
+    /// Every chain that the owner brings.
     pub fn all_chains(&self) -> impl Iterator<Item = &Chain> {
         self.chains.iter().chain(&self.client_chain)
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tee::PlatformKind;
 
 use crate::rules::{self, Rule};
-use crate::{File, Files, Site, SiteId};
+use crate::{FarKeyserver, File, Files, Site, SiteId};
 
 /// A site as it travels and is stored. Nothing in it can be read before [`verify`](Self::verify).
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +48,8 @@ pub enum SiteError {
     Rule(&'static str),
     #[error("the site's `acme` is not sound: {0}")]
     Acme(String),
+    #[error("the site's `keyserver` is not sound: {0}")]
+    Keyserver(String),
     #[error("the file {0} that the site names is missing")]
     MissingFile(Digest),
 }
@@ -116,6 +118,11 @@ fn check_soundness(site: &Site) -> Result<(), SiteError> {
         .iter()
         .try_for_each(|acme| acme.check(&content.domains))
         .map_err(SiteError::Acme)?;
+    match &content.keyserver {
+        Some(_) if content.acme.is_some() => Err("it cannot be used with `acme`".into()),
+        far => far.iter().try_for_each(FarKeyserver::check),
+    }
+    .map_err(SiteError::Keyserver)?;
     let only_sim = site.policy.conclave.iter().all(|rule| rule.platform == PlatformKind::Sim);
     if !content.all_origins().all(|origin| origin.is_permitted(only_sim)) {
         return Err(SiteError::PlainOrigin);
@@ -187,6 +194,20 @@ mod tests {
             let changed = SignedSite { document: document.into(), ..signed.clone() };
             assert_eq!(changed.verify(|_| None).unwrap_err(), SiteError::Signature);
         }
+    }
+
+    /// So its bytes are those of a release that has no such field, and each reads the other's.
+    #[test]
+    fn a_site_that_gives_its_key_is_written_without_the_keyserver_field() {
+        let owner = Signer::generate();
+        let (mut site, field) = (site(&owner), b"keyserver");
+        let has_field = |site: &Site| DOCUMENT.encode(site).windows(9).any(|it| it == field);
+        assert!(!has_field(&site));
+        let (address, identity) = (vec!["k.test:1".parse().unwrap()], vec![owner.public_key()]);
+        let (address, identity) = (notation::List(address), notation::List(identity));
+        site.content.keyserver = Some(FarKeyserver { address, identity, timeout: site.lease });
+        assert!(has_field(&site));
+        assert!(matches!(site.sign(&owner).verify(|_| None), Err(SiteError::Keyserver(_))));
     }
 
     #[test]

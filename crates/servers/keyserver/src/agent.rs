@@ -12,6 +12,7 @@ use protocol::feed::{Applied, Lease, Mirror, Problem, Update, Watch};
 use protocol::fleet::{Join, JoinToken};
 use protocol::provisioner::{Await, DialError, Grant};
 use serde::{Deserialize, Serialize};
+use site::rules::Network;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -24,6 +25,9 @@ use crate::link::Link;
 pub struct Settings {
     pub sources: Vec<Source>,
     pub join: Join,
+    /// Where sites' own keyservers may be, as [`Network::admit`] reads it.
+    #[serde(default)]
+    pub networks: Option<Vec<Network>>,
 }
 
 /// The replicas of one provisioner.
@@ -171,7 +175,7 @@ impl<'a> Agent<'a> {
             }
             match Keyring::load(
                 &lease.secrets,
-                &lease.site.content,
+                &lease.site,
                 index,
                 before.map(|old| old.secrets),
                 now,

@@ -9,8 +9,9 @@ use protocol::keyserver::{EdgeSecrets, Sign};
 use protocol::provisioner::Grant;
 use rustls::sign::SigningKey;
 use secret::KeyError;
-use site::{Chain, Content, KeyId};
+use site::{Chain, KeyId, Site};
 
+use crate::far::Route;
 use crate::handshake;
 
 #[derive(Debug)]
@@ -25,11 +26,24 @@ pub(crate) struct Keyring {
 #[derive(Clone, Debug)]
 struct Loaded {
     id: KeyId,
-    key: Arc<dyn SigningKey>,
+    key: Place,
     signs_as_server: bool,
     signs_as_client: bool,
     /// Set once the site has another certificate.
     retires: Option<Time>,
+}
+
+#[derive(Clone, Debug)]
+enum Place {
+    Here(Arc<dyn SigningKey>),
+    Far(Arc<Route>),
+}
+
+/// What becomes of a call that is allowed.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Signing {
+    Done(Vec<u8>),
+    Far(Arc<Route>),
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,6 +58,12 @@ pub(crate) enum Refusal {
     Scheme,
     #[error("signing failed")]
     Failed,
+    #[error("the site's own keyserver did not answer in time")]
+    FarSilent,
+    #[error("the site's own keyserver refused")]
+    FarRefused,
+    #[error("too many handshakes are waiting for the site's own keyserver")]
+    FarCrowded,
 }
 
 /// A replaced key still signs for this long, because handshakes that began with its certificate
@@ -54,12 +74,12 @@ impl Keyring {
     /// Returns `before` itself if the grant is the same, as it is in a renewal.
     pub(crate) fn load(
         grant: &Arc<Grant>,
-        content: &Content,
+        site: &Site,
         source: usize,
         before: Option<Arc<Self>>,
         now: Time,
     ) -> Result<Arc<Self>, KeyError> {
-        let mut keys = Vec::new();
+        let (mut keys, content) = (Vec::new(), &site.content);
         if let Some(same) = before.as_ref().filter(|before| Arc::ptr_eq(&before.grant, grant)) {
             return Ok(same.clone());
         }
@@ -70,7 +90,18 @@ impl Keyring {
             let signs_as_server =
                 content.chains.iter().chain(grant.edge.managed.chains()).any(is_its);
             let signs_as_client = content.client_chain.iter().any(is_its);
+            let key = Place::Here(key);
             keys.push(Loaded { id, key, signs_as_server, signs_as_client, retires: None });
+        }
+        if let Some(keyserver) = content.keyserver.clone() {
+            let route = Arc::new(Route { owner: site.owner, keyserver });
+            keys.extend(content.chains.iter().map(|chain| Loaded {
+                id: chain.key_id(),
+                key: Place::Far(route.clone()),
+                signs_as_server: true,
+                signs_as_client: false,
+                retires: None,
+            }));
         }
         for old in before.iter().flat_map(|before| &before.keys) {
             if old.is_usable(now) && keys.iter().all(|new| new.id != old.id) {
@@ -88,6 +119,14 @@ impl Keyring {
     pub(crate) fn edge(&self) -> Arc<EdgeSecrets> {
         self.edge.clone()
     }
+
+    /// The route to each far key, and its name unless it is about to retire.
+    pub(crate) fn far_keys(&self, now: Time) -> impl Iterator<Item = (&Arc<Route>, Option<KeyId>)> {
+        self.keys.iter().filter(move |it| it.is_usable(now)).filter_map(|it| match &it.key {
+            Place::Far(route) => Some((route, it.retires.is_none().then_some(it.id))),
+            Place::Here(_) => None,
+        })
+    }
 }
 
 impl Loaded {
@@ -96,7 +135,7 @@ impl Loaded {
     }
 }
 
-pub(crate) fn sign(lease: &Lease<Keyring>, call: &Sign, now: Time) -> Result<Vec<u8>, Refusal> {
+pub(crate) fn sign(lease: &Lease<Keyring>, call: &Sign, now: Time) -> Result<Signing, Refusal> {
     if lease.end <= now {
         return Err(Refusal::LeaseEnded);
     }
@@ -107,14 +146,17 @@ pub(crate) fn sign(lease: &Lease<Keyring>, call: &Sign, now: Time) -> Result<Vec
     if !as_server && !as_client {
         return Err(Refusal::NotHandshake);
     }
-    let signer = loaded.key.choose_scheme(&[call.scheme.into()]);
-    signer.ok_or(Refusal::Scheme)?.sign(&call.message).map_err(|_| Refusal::Failed)
+    let signer = match &loaded.key {
+        Place::Here(key) => key.choose_scheme(&[call.scheme.into()]).ok_or(Refusal::Scheme)?,
+        Place::Far(route) => return Ok(Signing::Far(route.clone())),
+    };
+    signer.sign(&call.message).map(Signing::Done).map_err(|_| Refusal::Failed)
 }
 
 #[cfg(test)]
 mod tests {
     use secret::{Key, Signer};
-    use site::Site;
+    use site::Content;
 
     use super::*;
 
@@ -134,7 +176,7 @@ mod tests {
         let edge =
             EdgeSecrets { key: Key::generate(), log_key: Key::generate(), managed: Arc::default() };
         let grant = Arc::new(Grant { keys: vec![key], edge });
-        let secrets = Keyring::load(&grant, &site.content, 0, before, NOW).unwrap();
+        let secrets = Keyring::load(&grant, &site, 0, before, NOW).unwrap();
         let site = Arc::new(site.sign(&owner).verify(|_| None).unwrap());
         (Lease { end: site.lease_end(NOW), site, secrets, purges: Arc::default() }, call)
     }
@@ -156,7 +198,8 @@ mod tests {
 
         let client_chain = server.site.content.chains.first().cloned();
         let content = Content { client_chain, ..Content::default() };
-        let secrets = Keyring::load(&server.secrets.grant, &content, 0, None, NOW).unwrap();
+        let site = Site { content, ..Site::clone(&server.site) };
+        let secrets = Keyring::load(&server.secrets.grant, &site, 0, None, NOW).unwrap();
         let client = Lease { secrets, ..server };
         assert!(sign(&client, &as_client, NOW).is_ok());
         assert_eq!(sign(&client, &as_server, NOW), Err(Refusal::NotHandshake));

@@ -4,6 +4,7 @@
 //! member's link with sites and signatures. Keys reach no disk, and no call returns one.
 
 mod agent;
+mod far;
 mod handshake;
 mod keyring;
 mod link;
@@ -13,10 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use agent::{Settings, Source};
-use channel::{Attester, Call, Client, LinkError, Request, Stream};
+use channel::{Attester, Call, Client, Credential, LinkError, Request, Stream};
 use clock::Clock;
 use futures_util::future::join_all;
-use keyring::Keyring;
+use keyring::{Keyring, Signing};
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Board, Changes, Reader, Watch};
 use protocol::keyserver::{EdgeSecrets, Sign};
@@ -30,6 +31,7 @@ pub struct Keyserver {
     board: Arc<Board<Keyring>>,
     clock: Clock,
     started: Instant,
+    far: Arc<far::FarKeys>,
     /// For each source, its agent's link while it has one.
     upstream: watch::Sender<HashMap<usize, Client>>,
     /// For each source, once it was heard from: whether it wants this edge drained.
@@ -42,8 +44,8 @@ const SLOWEST_SOURCE: Duration = Duration::from_secs(2);
 
 impl Keyserver {
     pub fn new(clock: Clock) -> Self {
-        let (upstream, sources) = Default::default();
-        Self { board: Board::new(), clock, started: Instant::now(), upstream, sources }
+        let (far, upstream, sources) = Default::default();
+        Self { board: Board::new(), clock, started: Instant::now(), far, upstream, sources }
     }
 
     /// Keeps the sites and their leases current, through any outage of the provisioners.
@@ -54,7 +56,9 @@ impl Keyserver {
     ) -> ! {
         loop {
             let present = settings.borrow_and_update().clone();
-            let Settings { sources, join } = &present;
+            let Settings { sources, join, networks } = &present;
+            // With no join token, which is a matter between the operator and the provisioner.
+            let credential = Credential::Attested { attester: attester.clone(), key: None };
             self.upstream.send_replace(HashMap::new());
             if self.sources.send_replace(vec![None; sources.len()]).len() > sources.len() {
                 self.board
@@ -70,6 +74,8 @@ impl Keyserver {
             };
             tokio::select! {
                 _ = join_all(agents), if !sources.is_empty() => {}
+                _ = self.keep_lines(credential, networks.clone().map(Arc::from)) => {}
+                _ = self.pass_on_warnings() => {}
                 () = changed => {}
             }
         }
@@ -138,7 +144,11 @@ impl Keyserver {
             }
         };
         let now = self.clock.spend().map_err(|stale| stale.to_string())?;
-        let signature = keyring::sign(&lease, &call, now).map_err(|refusal| refusal.to_string())?;
-        Ok(signature.into())
+        let signature = match keyring::sign(&lease, &call, now) {
+            Ok(Signing::Done(signature)) => Ok(signature),
+            Ok(Signing::Far(route)) => self.far.sign(&route, call).await,
+            Err(refusal) => Err(refusal),
+        };
+        Ok(signature.map_err(|refusal| refusal.to_string())?.into())
     }
 }

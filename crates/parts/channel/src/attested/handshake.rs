@@ -14,13 +14,14 @@ use std::time::Duration;
 use clock::Clock;
 use manifest::Role;
 use notation::{Format, FormatError, Size, printable};
+use secret::PublicKey;
 use serde::{Deserialize, Serialize};
 use tee::{Policy, Refusal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::credential::Credential;
-use super::peer::{AttestedPeer, Peer, wrong_role};
+use super::peer::{Admitted, AttestedPeer, Peer, wrong_role};
 use super::session::{Nonce, Proof};
 use super::tls::{AttestedStream, Side};
 use crate::Stream;
@@ -32,6 +33,8 @@ pub enum HandshakeError {
     Refused(#[from] Refusal),
     #[error("the peer refused us: {0}")]
     RefusedByPeer(String),
+    #[error("the peer's identity is {0}, which is not the pinned one")]
+    NotPinned(PublicKey),
     #[error("cannot get evidence: {0}")]
     Attester(String),
     #[error("cannot judge the peer's evidence: {0}")]
@@ -72,15 +75,62 @@ pub async fn dial(
     policy: Option<&Policy>,
     clock: &Clock,
 ) -> Result<(AttestedStream, AttestedPeer), HandshakeError> {
+    let judge = |peer| match peer {
+        Peer::Attested(peer) => {
+            policy.map(|policy| peer.admit(policy, clock.now())).transpose()?;
+            Ok(peer)
+        }
+        Peer::Owner(_) => Err(wrong_role("owner", Role::Provisioner).into()),
+    };
+    dial_judging(stream, own, Role::Provisioner, judge, clock).await
+}
+
+/// Opens a channel to a keyserver that runs on its own, if `policy` admits it.
+pub async fn dial_keyserver(
+    stream: impl Stream,
+    own: &Credential,
+    policy: &Policy,
+    clock: &Clock,
+) -> Result<(AttestedStream, Admitted), HandshakeError> {
+    let judge = |peer| match peer {
+        Peer::Attested(peer) => Ok(peer.admit(policy, clock.now())?),
+        Peer::Owner(_) => Err(wrong_role("owner", Role::Keyserver).into()),
+    };
+    dial_judging(stream, own, Role::Keyserver, judge, clock).await
+}
+
+/// Opens a channel to a listener on an owner's premises, which proves one of the keys in `pins`.
+/// Any other is refused before it learns who dialled.
+pub async fn dial_pinned(
+    stream: impl Stream,
+    own: &Credential,
+    pins: &[PublicKey],
+    clock: &Clock,
+) -> Result<AttestedStream, HandshakeError> {
+    let judge = |peer| match peer {
+        Peer::Owner(peer) if pins.contains(&peer.key()) => Ok(()),
+        Peer::Owner(peer) => Err(HandshakeError::NotPinned(peer.key())),
+        Peer::Attested(peer) => Err(wrong_role(peer.role(), "an owner's keyserver").into()),
+    };
+    Ok(dial_judging(stream, own, Role::Keyserver, judge, clock).await?.0)
+}
+
+async fn dial_judging<P>(
+    stream: impl Stream,
+    own: &Credential,
+    role: Role,
+    judge: impl FnOnce(Peer) -> Result<P, HandshakeError>,
+    clock: &Clock,
+) -> Result<(AttestedStream, P), HandshakeError> {
     let handshake = async {
         let mut stream = AttestedStream::start(stream, Side::Dialler, clock).await?;
-        let peer = prove_second(&mut stream, own, policy, clock).await;
+        let peer = prove_second(&mut stream, own, role, judge, clock).await;
         conclude(stream, peer).await
     };
     timeout(DEADLINE, handshake).await.map_err(|_| HandshakeError::Deadline)?
 }
 
-/// A provisioner's side: takes a channel from an owner, a keyserver or a replica, and says which it is.
+/// The listener's side: takes a channel from an owner, a keyserver or a replica, and says which it is.
 pub async fn accept(
     stream: impl Stream,
     own: &Credential,
@@ -94,23 +144,18 @@ pub async fn accept(
     timeout(DEADLINE, handshake).await.map_err(|_| HandshakeError::Deadline)?
 }
 
-async fn prove_second(
+async fn prove_second<P>(
     stream: &mut AttestedStream,
     own: &Credential,
-    policy: Option<&Policy>,
+    role: Role,
+    judge: impl FnOnce(Peer) -> Result<P, HandshakeError>,
     clock: &Clock,
-) -> Result<AttestedPeer, HandshakeError> {
+) -> Result<P, HandshakeError> {
     let ours = Nonce::generate();
     Message::Challenge(ours).send(stream).await?;
     let theirs = Message::receive(stream).await?.challenge()?;
     let proof = Message::receive(stream).await?.proof()?;
-    let peer = match stream.session().verify(&proof, &ours, &[Role::Provisioner], clock.spend()?)? {
-        Peer::Attested(peer) => peer,
-        Peer::Owner(_) => return Err(wrong_role("owner", Role::Provisioner).into()),
-    };
-    if let Some(policy) = policy {
-        peer.admit(policy, clock.now())?;
-    }
+    let peer = judge(stream.session().verify(&proof, &ours, &[role], clock.spend()?)?)?;
     let proof = stream.session().prove(own, &theirs).await?;
     Message::Proof(proof.into()).send(stream).await?;
     match Message::receive(stream).await? {

@@ -58,7 +58,7 @@ async fn leased_sites(platform: Arc<dyn Platform>, contact: &Contact, clock: &Cl
     let keyserver = Keyserver::new(clock.clone());
     let sources = vec![keyserver::Source { addresses: contact.addresses.clone(), token: None }];
     let join = protocol::fleet::Join { name: "edge".into(), ..Default::default() };
-    let settings = watch::Sender::new(keyserver::Settings { sources, join });
+    let settings = watch::Sender::new(keyserver::Settings { sources, join, networks: None });
     let attester = Arc::new(PlatformAttester::new(platform, Role::Keyserver));
     let serving = keyserver.clone();
     let edge = protocol::keyserver::Keyserver::new(move || {

@@ -12,7 +12,7 @@ use site::SiteId;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
-use super::{Applied, Changes, Lease, Problem, Purges, Terms, Watch};
+use super::{Applied, Changes, Lease, Problem, Purges, Terms, Warn, Watch};
 
 /// The sites that a server holds, with `H` beside each.
 #[derive(Debug)]
@@ -35,6 +35,7 @@ struct Progress {
     revision: u64,
     withheld: Vec<Problem>,
     reported: Vec<Problem>,
+    warned: Vec<Problem>,
 }
 
 /// How far a revision got.
@@ -129,7 +130,7 @@ impl<H> Board<H> {
     pub fn problems(&self, site: SiteId) -> Vec<String> {
         let readers = self.readers.borrow();
         let all =
-            readers.values().flat_map(|reader| reader.withheld.iter().chain(&reader.reported));
+            readers.values().flat_map(|it| [&it.withheld, &it.reported, &it.warned]).flatten();
         all.filter(|problem| problem.site == site).map(|problem| problem.cause.clone()).collect()
     }
 
@@ -270,6 +271,12 @@ impl<H> Reader<H> {
                 (progress.revision, progress.reported) = (applied.revision, applied.problems);
             }
         });
+    }
+
+    /// Owners see these in a site's status. They fail no push.
+    pub fn warn(&self, Warn(mut problems): Warn) {
+        problems.truncate(MAX_PROBLEMS);
+        self.progress(|progress| progress.warned = problems);
     }
 
     fn progress(&self, change: impl FnOnce(&mut Progress)) {

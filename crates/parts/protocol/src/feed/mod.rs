@@ -72,6 +72,14 @@ pub struct Applied {
     pub problems: Vec<Problem>,
 }
 
+/// All that is wrong for now with sites that are served. It replaces what was said before.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Warn(pub Vec<Problem>);
+
+crate::calls! {
+    Warn = "warn" -> (),
+}
+
 /// Why a site is not served. It may quote the site, so it goes to the owner and never to a log.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {

@@ -1,4 +1,5 @@
-//! The `cert`, `key` and `origin_ca` keys: reading the files, and pairing keys with chains.
+//! The `cert`, `key`, `keyserver` and `origin_ca` keys: reading the files, and pairing keys with
+//! chains.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use secret::{Certificate, KeyError, Secret, TlsKey};
 
 use super::{Draft, Reader};
 use crate::signed::MAX_CHAINS;
-use crate::{Chain, SiteKey};
+use crate::{Chain, FarKeyserver, SiteKey};
 
 pub(super) type Paths = Spanned<List<PathBuf>>;
 
@@ -51,12 +52,7 @@ impl Reader<'_> {
                 let cause = format!("the key in {key} does not match the certificate in {cert}");
                 return Err(self.file.error(key_at.span(), cause));
             };
-            let chain = self.check(leaf, &draft.content.domains).and_then(|()| {
-                Chain::try_from(with_issuers(leaf, &certificates)).map_err(str::to_owned)
-            });
-            let chain = chain.map_err(|cause| {
-                self.file.error(cert.span(), format!("{}: {cause}", names(cert)))
-            })?;
+            let chain = self.chain(leaf, &certificates, draft, cert)?;
             if !draft.content.chains.contains(&chain) {
                 draft.content.chains.push(chain);
                 draft.keys.push(SiteKey(key));
@@ -72,11 +68,65 @@ impl Reader<'_> {
             let cause = format!("no key in {key} matches one of the certificates in {cert}");
             return Err(self.file.error(key_at.span(), cause));
         }
-        if chains.len() > MAX_CHAINS {
-            let cause = format!("a site has at most {MAX_CHAINS} certificates");
-            return Err(self.file.error(cert.span(), cause));
+        self.count(draft, cert)
+    }
+
+    /// With no key to go by, a leaf is a certificate that has issued none of the others.
+    pub(super) fn add_far_chains(
+        &self,
+        draft: &mut Draft,
+        far: Spanned<FarKeyserver>,
+        cert: Option<&Paths>,
+        key: Option<&Paths>,
+    ) -> Result<(), ConfigError> {
+        let refuse = |cause: &str| self.file.error(far.span(), cause);
+        let cert = match (cert, key, &draft.content.acme) {
+            (_, Some(_), _) => return Err(refuse("a site with a `keyserver` has no `key`")),
+            (_, _, Some(_)) => return Err(refuse("a site with a `keyserver` cannot use `acme`")),
+            (cert, ..) => cert.ok_or_else(|| refuse("`keyserver` needs a `cert`"))?,
+        };
+        far.get_ref().check().map_err(|cause| refuse(&cause))?;
+        let all = self.certificates(cert)?;
+        let is_issuer = |issuer: &Certificate| {
+            all.iter()
+                .any(|it| it.public_key() != issuer.public_key() && it.names_as_issuer(issuer))
+        };
+        let domains = &draft.content.domains;
+        let (named, nameless): (Vec<_>, Vec<_>) = all
+            .iter()
+            .filter(|it| !it.names().is_empty() || !is_issuer(it))
+            .partition(|it| domains.iter().any(|domain| it.covers(domain)));
+        // If none is for this site, the first one shows what is wrong.
+        let mut leaves = if named.is_empty() { nameless } else { named };
+        // A renewal that keeps the key may have been appended to the old certificate.
+        leaves.sort_by_key(|leaf| std::cmp::Reverse(leaf.not_after()));
+        for leaf in leaves {
+            if draft.content.chains.iter().all(|it| it.leaf().public_key() != leaf.public_key()) {
+                let chain = self.chain(leaf, &all, draft, cert)?;
+                draft.content.chains.push(chain);
+            }
         }
-        Ok(())
+        draft.content.keyserver = Some(far.into_inner());
+        self.count(draft, cert)
+    }
+
+    fn chain(
+        &self,
+        leaf: &Certificate,
+        pool: &[Certificate],
+        draft: &Draft,
+        cert: &Paths,
+    ) -> Result<Chain, ConfigError> {
+        self.check(leaf, &draft.content.domains)
+            .and_then(|()| Chain::try_from(with_issuers(leaf, pool)).map_err(str::to_owned))
+            .map_err(|cause| self.file.error(cert.span(), format!("{}: {cause}", names(cert))))
+    }
+
+    fn count(&self, draft: &Draft, cert: &Paths) -> Result<(), ConfigError> {
+        if (1..=MAX_CHAINS).contains(&draft.content.chains.len()) {
+            return Ok(());
+        }
+        Err(self.file.error(cert.span(), format!("a site has 1 to {MAX_CHAINS} certificates")))
     }
 
     fn check(&self, leaf: &Certificate, domains: &[Domain]) -> Result<(), String> {
@@ -173,6 +223,40 @@ mod tests {
         let draft = load(&format!("{ca}{key}{leaf}{ca}"), None).unwrap();
         let chain = draft.content.chains[0].certificates();
         assert_eq!(chain.iter().map(Certificate::to_pem).collect::<Vec<_>>(), [leaf, ca]);
+    }
+
+    #[test]
+    fn a_site_with_a_keyserver_has_chains_and_no_key() {
+        let ([leaf, key, ca], [other, ..]) = (issue("a.test", 2100), issue("b.test", 2101));
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("c.pem"), format!("{ca}{key}{leaf}{leaf}")).unwrap();
+        std::fs::write(folder.path().join("o.pem"), other).unwrap();
+        let load = |lines: &str, far: &str| {
+            let far = format!("keyserver = {{ identity = 'ed25519:{}', {far} }}", "9f".repeat(32));
+            read(folder.path(), &format!("[[site]]\ndomains = 'a.test'\n{far}\n{lines}"))
+        };
+        let (cert, address) = ("cert = 'c.pem'", "address = 'k.test:1'");
+        let draft = load(cert, address).unwrap().remove(0);
+        let [chain] = &draft.content.chains[..] else { panic!("not one chain") };
+        let chain: Vec<_> = chain.certificates().iter().map(Certificate::to_pem).collect();
+        assert_eq!(chain, [leaf, ca]);
+        assert!(draft.keys.is_empty() && draft.content.uploaded_chains().next().is_none());
+        for (lines, far, cause) in [
+            ("", address, "p.toml:3: `keyserver` needs a `cert`"),
+            (
+                "cert = 'c.pem'\nkey = 'c.pem'",
+                address,
+                "p.toml:3: a site with a `keyserver` has no",
+            ),
+            ("cert = 'o.pem'", address, "p.toml:4: o.pem: the certificate does not cover"),
+            (cert, "address = 'k.test'", "p.toml:3: the address k.test needs a port"),
+            (cert, "address = []", "p.toml:3: `address` and `identity` each take 1 to 8"),
+            (cert, "adress = 'k.test:1'", "did you mean `address`?"),
+            (cert, "address = 'k.test:1', timeout = '1h'", "p.toml:3: `timeout` is longer"),
+        ] {
+            let error = load(lines, far).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 
     #[test]

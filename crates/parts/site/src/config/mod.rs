@@ -19,7 +19,7 @@ use crate::acme::Secrets;
 use crate::firewall::{WafError, WafLoader, WafTable};
 use crate::rules::Rule;
 use crate::signed::MAX_DOMAINS;
-use crate::{Content, File, Limits, Origin, Site, SiteKey, Timeouts, VerifiedSite};
+use crate::{Content, FarKeyserver, File, Limits, Origin, Site, SiteKey, Timeouts, VerifiedSite};
 
 /// A site as its owner described it: all but the version and the signature.
 #[derive(Clone, Debug)]
@@ -54,6 +54,7 @@ pub struct SiteTable {
     client_key: Option<Spanned<List<PathBuf>>>,
     cert: Option<Spanned<List<PathBuf>>>,
     key: Option<Spanned<List<PathBuf>>>,
+    keyserver: Option<Spanned<FarKeyserver>>,
     acme: Option<acme::AcmeTable>,
     lease: Option<Spanned<Period>>,
     expires: Option<Spanned<toml::Value>>,
@@ -195,6 +196,10 @@ impl Reader<'_> {
         self.add_client_cert(&mut draft, table.client_cert, table.client_key.as_ref())?;
         if let Some(acme) = table.acme {
             self.add_acme(&mut draft, acme)?;
+        }
+        if let Some(far) = table.keyserver {
+            self.add_far_chains(&mut draft, far, table.cert.as_ref(), table.key.as_ref())?;
+            return Ok(draft);
         }
         match (&table.cert, &table.key) {
             (Some(cert), _) if self.is_outlived(&draft, cert) => {}

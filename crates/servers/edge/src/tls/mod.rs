@@ -171,6 +171,15 @@ async fn with_signer<T: 'static>(
     tenant: &Tenant,
     step: impl FnOnce() -> T + 'static,
 ) -> io::Result<T> {
+    // A wait for a far key takes no turn from anyone. The keyserver limits how many there are.
+    if let Some(far) = &tenant.site.content.keyserver {
+        let sign = async |Unsigned { certificate, scheme, message }| {
+            let (key, patience) = (tenant.key_id(certificate)?, far.timeout.0);
+            let signed = worker.keyserver.sign_far(tenant.id, key, scheme, &message, patience);
+            signed.await.inspect_err(|error| worker.edge.signing.failed(error)).ok()
+        };
+        return fibre::run(step, sign).await;
+    }
     // Sites queue apart, so that a flood of handshakes for one does not stand before the others.
     let _site_turn = tenant.handshakes.acquire().await;
     let _worker_turn = worker.handshakes.acquire().await;

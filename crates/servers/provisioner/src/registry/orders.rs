@@ -88,7 +88,7 @@ impl Registry {
             let Some(lease) = self.board.get(&id).filter(|_| placed) else { continue };
             let mut annex = held::annex(&lease);
             annex.purges = Annex::new().purges;
-            annex.exposed = lease.site.content.all_chains().map(Chain::key_id).collect();
+            annex.exposed = lease.site.content.uploaded_chains().map(Chain::key_id).collect();
             held::put_annex(id, &lease.secrets.keys, &annex, batch);
             let mut managed = lease.secrets.managed.clone();
             managed.replace_keys(true);

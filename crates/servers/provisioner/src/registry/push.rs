@@ -299,6 +299,6 @@ fn pair(site: &VerifiedSite, known: Vec<&SiteKey>) -> Result<Vec<SiteKey>, Regis
     let key = |chain: &site::Chain| {
         known.iter().copied().find(|key| key.0.belongs_to(chain.leaf())).cloned()
     };
-    let keys: Option<Vec<_>> = site.content.all_chains().map(key).collect();
+    let keys: Option<Vec<_>> = site.content.uploaded_chains().map(key).collect();
     keys.ok_or_else(|| RegistryError::Keys(site.name.clone()))
 }

@@ -9,7 +9,7 @@ use clock::Time;
 use manifest::Role;
 use parking_lot::Mutex;
 use protocol::FRAME_LIMIT;
-use protocol::feed::{Applied, Changes, Lease, Reader, Watch, Withheld};
+use protocol::feed::{Applied, Changes, Lease, Reader, Warn, Watch, Withheld};
 use protocol::fleet::{Audit, Challenge, Edge, EdgeStatus, Join, Revocation};
 use protocol::logs::Append;
 use protocol::provisioner::{Grant, Holder};
@@ -85,6 +85,10 @@ impl Link<'_> {
             Append::METHOD => request.answer(|call| self.append(call)).await,
             Applied::METHOD => request.answer_now(|applied| {
                 self.reader.applied(applied);
+                Ok(())
+            }),
+            Warn::METHOD => request.answer_now(|warn| {
+                self.reader.warn(warn);
                 Ok(())
             }),
             _ => request.unknown(),

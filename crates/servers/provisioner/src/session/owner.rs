@@ -120,7 +120,8 @@ fn status(provisioner: &Provisioner, lease: &Lease<Held>) -> SiteStatus {
         );
     }
     let acme = lease.secrets.managed.status(&lease.site, provisioner.clock.now());
-    SiteStatus { holders: provisioner.conclaves.holders(provisioner, lease), problems, acme }
+    let holders = provisioner.conclaves.holders(provisioner, lease);
+    SiteStatus { holders, problems, acme, keyserver: lease.site.content.keyserver.clone() }
 }
 
 async fn read_log(
