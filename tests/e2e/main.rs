@@ -24,6 +24,7 @@ mod firewall;
 mod floods;
 mod http2;
 mod large_bodies;
+mod library;
 mod lifecycle;
 mod origin_login;
 mod origins;

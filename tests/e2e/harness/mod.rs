@@ -4,6 +4,7 @@
 mod client;
 mod fleet;
 mod host;
+mod library;
 mod load;
 mod origin;
 mod pebble;
@@ -16,6 +17,7 @@ mod wire;
 pub use client::{Client, Connection, Http, Request};
 pub use fleet::{Fleet, admin};
 pub use host::LyingHost;
+pub use library::{Library, checkout};
 pub use load::Load;
 pub use origin::{Exchange, Gate, Origin, closed_port};
 pub use pebble::Pebble;
