@@ -9,6 +9,7 @@ pub mod evidence;
 pub mod frame;
 pub mod intel_quote;
 pub mod key_file;
+pub mod line;
 pub mod origin_url;
 pub mod policy_file;
 pub mod proof;
@@ -59,6 +60,7 @@ targets! {
     frame,
     intel_quote,
     key_file,
+    line,
     origin_url,
     policy_file,
     proof,

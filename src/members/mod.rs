@@ -41,6 +41,7 @@ pub(crate) fn run(process: Process) -> ExitCode {
             Role::Edge => crate::block_on(edge::run(member)),
             Role::Keyserver => crate::block_on(keyserver::run(member)),
             Role::Provisioner => crate::block_on(provisioner::run(member)),
+            Role::Memserver | Role::Shield => Err(Failure::new("this build has no such member")),
             Role::Fsserver | Role::Fsclient => Err(Failure::new("this build has no such member")),
         }),
     }

@@ -109,6 +109,11 @@ impl Manifest {
         ])
     }
 
+    /// A memserver alone. Its callers are programs outside the conclave.
+    pub fn memserver() -> Self {
+        Self::of(vec![Entry { role: Role::Memserver, calls: vec![], sandbox: Sandbox::Isolated }])
+    }
+
     /// Callees come before their callers.
     pub fn members(&self) -> &[Entry] {
         &self.members

@@ -12,6 +12,8 @@ pub enum Role {
     Fsserver,
     /// Carries the calls of `phoenix volume` to the fsserver.
     Fsclient,
+    Memserver,
+    Shield,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,8 +21,15 @@ pub enum Role {
 pub struct RoleError(String);
 
 impl Role {
-    pub const ALL: [Self; 5] =
-        [Self::Keyserver, Self::Edge, Self::Provisioner, Self::Fsserver, Self::Fsclient];
+    pub const ALL: [Self; 7] = [
+        Self::Keyserver,
+        Self::Edge,
+        Self::Provisioner,
+        Self::Fsserver,
+        Self::Fsclient,
+        Self::Memserver,
+        Self::Shield,
+    ];
 
     pub const fn as_str(self) -> &'static str {
         match self {
@@ -29,6 +38,8 @@ impl Role {
             Self::Provisioner => "provisioner",
             Self::Fsserver => "fsserver",
             Self::Fsclient => "fsclient",
+            Self::Memserver => "memserver",
+            Self::Shield => "shield",
         }
     }
 }

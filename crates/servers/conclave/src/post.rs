@@ -3,16 +3,12 @@
 //! A letter is its length and its number of descriptors in 4 bytes each, the message, and then
 //! one byte for each batch of descriptors.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net;
 
+use channel::unix::{MOST_DESCRIPTORS, receive_with, send_with};
 use notation::{Format, Size};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
@@ -36,8 +32,6 @@ pub(crate) enum Sender {
 }
 
 const FORMAT: Format = Format::new("letter", 1);
-/// Linux takes at most 253 descriptors at once.
-const BATCH: usize = 200;
 
 impl Post {
     pub(crate) fn new(socket: net::UnixStream, from: Sender) -> io::Result<Self> {
@@ -58,7 +52,7 @@ impl Post {
         let sent = async {
             self.write(header.map(u32::to_be_bytes).as_flattened(), &[]).await?;
             self.write(&body, &[]).await?;
-            for batch in enclosed.chunks(BATCH) {
+            for batch in enclosed.chunks(MOST_DESCRIPTORS) {
                 self.write(&[0], batch).await?;
             }
             Ok(())
@@ -69,7 +63,8 @@ impl Post {
 
     pub(crate) async fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
         let (mut header, mut enclosed) = ([[0; 4]; 2], Vec::new());
-        self.read(header.as_flattened_mut(), None).await?;
+        // Descriptors that come where none are expected are closed.
+        self.read(header.as_flattened_mut(), &mut Vec::new()).await?;
         let [length, count] = header.map(|number| u32::from_be_bytes(number) as usize);
         let (limit, most) = match self.from {
             Sender::Parent => (Size::mib(64), 16_384),
@@ -80,9 +75,9 @@ impl Post {
             return Err(io::Error::other(cause));
         }
         let mut body = Zeroizing::new(vec![0; length]);
-        self.read(&mut body, None).await?;
-        for _ in 0..count.div_ceil(BATCH) {
-            self.read(&mut [0], Some(&mut enclosed)).await?;
+        self.read(&mut body, &mut Vec::new()).await?;
+        for _ in 0..count.div_ceil(MOST_DESCRIPTORS) {
+            self.read(&mut [0], &mut enclosed).await?;
         }
         // At the limit on open files the kernel drops descriptors. That need not end a member.
         if enclosed.len() != count {
@@ -98,46 +93,15 @@ impl Post {
 
     async fn write(&self, mut bytes: &[u8], enclosed: &[BorrowedFd<'_>]) -> io::Result<()> {
         while !bytes.is_empty() {
-            let write = || {
-                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-                let mut control = SendAncillaryBuffer::new(&mut space);
-                if !enclosed.is_empty() {
-                    control.push(SendAncillaryMessage::ScmRights(enclosed));
-                }
-                Ok(sendmsg(
-                    &self.socket,
-                    &[IoSlice::new(bytes)],
-                    &mut control,
-                    SendFlags::NOSIGNAL,
-                )?)
-            };
+            let write = || send_with(&self.socket, bytes, enclosed);
             bytes = &bytes[self.socket.async_io(Interest::WRITABLE, write).await?..];
         }
         Ok(())
     }
 
-    /// Closes descriptors that come where none are expected.
-    async fn read(
-        &self,
-        mut bytes: &mut [u8],
-        mut enclosed: Option<&mut Vec<OwnedFd>>,
-    ) -> io::Result<()> {
+    async fn read(&self, mut bytes: &mut [u8], enclosed: &mut Vec<OwnedFd>) -> io::Result<()> {
         while !bytes.is_empty() {
-            let read = || {
-                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-                let mut control = RecvAncillaryBuffer::new(&mut space);
-                let into = &mut [IoSliceMut::new(bytes)];
-                let length =
-                    recvmsg(&self.socket, into, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
-                for message in control.drain() {
-                    if let (RecvAncillaryMessage::ScmRights(batch), Some(all)) =
-                        (message, &mut enclosed)
-                    {
-                        all.extend(batch);
-                    }
-                }
-                Ok(length)
-            };
+            let read = || receive_with(&self.socket, bytes, enclosed);
             match self.socket.async_io(Interest::READABLE, read).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 length => bytes = &mut bytes[length..],

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 /// A vector that wipes whatever it lets go of, also when it grows.
 #[derive(Default)]
-pub(super) struct Buffer(Vec<u8>);
+pub(crate) struct Buffer(Vec<u8>);
 
 /// An idle link keeps no more memory than this in a buffer.
 pub(super) const IDLE_CAPACITY: usize = 32 << 10;
@@ -25,7 +25,7 @@ impl Buffer {
         ciborium::into_writer(value, self).map_err(|_| io::ErrorKind::InvalidInput.into())
     }
 
-    pub(super) fn zeroed(length: usize) -> Self {
+    pub(crate) fn zeroed(length: usize) -> Self {
         Self(vec![0; length])
     }
 
@@ -47,7 +47,7 @@ impl Buffer {
     }
 }
 
-pub(super) fn wipe(bytes: &mut [u8]) {
+pub(crate) fn wipe(bytes: &mut [u8]) {
     bytes.fill(0);
     zeroize::optimization_barrier(bytes);
 }

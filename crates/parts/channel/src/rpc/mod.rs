@@ -1,6 +1,6 @@
 //! Typed calls with many in flight. One side of a link calls and the other answers.
 
-mod buffer;
+pub(crate) mod buffer;
 pub(crate) mod client;
 pub(crate) mod server;
 #[cfg(test)]

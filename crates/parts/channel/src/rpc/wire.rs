@@ -24,6 +24,8 @@ pub enum LinkError {
     Format(#[from] FormatError),
     #[error("the peer sent a message of {found} bytes, but the limit is {limit}")]
     TooLarge { found: usize, limit: Size },
+    #[error("the memory that is shared with the peer was tampered with")]
+    Tampered,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +54,7 @@ pub(super) struct Wire<S> {
 }
 
 const FORMAT: Format = Format::new("frame", 1);
-pub(super) const MALFORMED: LinkError = LinkError::Format(FormatError::Malformed { name: "frame" });
+pub(crate) const MALFORMED: LinkError = LinkError::Format(FormatError::Malformed { name: "frame" });
 pub(super) const HEADER: usize = 14;
 
 /// How many bytes one link may have waiting, in either direction.
@@ -69,7 +71,7 @@ pub(super) fn header(kind: Kind, id: u64, length: u32) -> [u8; HEADER] {
 }
 
 /// The length for a header, if it is allowed.
-pub(super) fn within(limit: Size, length: usize) -> Option<u32> {
+pub(crate) fn within(limit: Size, length: usize) -> Option<u32> {
     u32::try_from(length).ok().filter(|_| length <= limit.as_usize())
 }
 

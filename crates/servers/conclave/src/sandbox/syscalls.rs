@@ -15,7 +15,7 @@ use seccompiler::{
 const ALLOWED: &[c_long] = &[
     // Memory.
     SYS_brk, SYS_madvise, SYS_membarrier, SYS_mlock, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_msync,
-    SYS_memfd_secret, SYS_munlock, SYS_munmap,
+    SYS_memfd_create, SYS_memfd_secret, SYS_munlock, SYS_munmap,
     // Threads, signals and time.
     SYS_clock_getres, SYS_clock_gettime, SYS_clock_nanosleep, SYS_exit, SYS_exit_group, SYS_futex,
     SYS_gettimeofday, SYS_nanosleep, SYS_restart_syscall, SYS_rseq, SYS_rt_sigaction,
