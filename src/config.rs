@@ -10,7 +10,7 @@ use site::Draft;
 use site::config::{Reader, SiteTable};
 use tee::{PlatformKind, Policy};
 
-use crate::commands::provisioner;
+use crate::commands::{keyserver, provisioner};
 
 #[derive(Debug, Default)]
 pub(crate) struct Config {
@@ -24,6 +24,7 @@ pub(crate) struct Config {
 pub(crate) struct Tables {
     #[serde(default)]
     pub(crate) edge: edge::Settings,
+    pub(crate) keyserver: Option<keyserver::Table>,
     pub(crate) provisioner: Option<provisioner::Table>,
     pub(crate) time: Option<roughtime::Table>,
     #[serde(default, deserialize_with = "site_tables")]
@@ -62,7 +63,8 @@ impl Config {
         allow_plain: bool,
         now: impl FnOnce(Option<&roughtime::Table>) -> Result<Time, E>,
     ) -> Result<Self, E> {
-        let (file, Tables { edge, provisioner, time, site }) = Tables::read(path)?;
+        let (file, Tables { edge, keyserver, provisioner, time, site }) = Tables::read(path)?;
+        keyserver.map(|table| table.check(&file)).transpose()?;
         provisioner.map(|table| table.settings(&file)).transpose()?;
         let now = now(time.as_ref())?;
         let only_sim = edge.platform.for_one_machine() == PlatformKind::Sim;

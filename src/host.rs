@@ -17,6 +17,8 @@ pub(crate) struct Host {
     platform: Choice,
     wanted: platform::Settings,
     state: State,
+    /// In place of the manifest that goes with a role.
+    only: Option<Manifest>,
 }
 
 /// How long a member that has no work to finish may take to stop.
@@ -34,7 +36,12 @@ impl Host {
         let platform =
             Choice::new(kind, wanted, home.sim_root()?, Some(&state.path().join("collateral")));
         let (timing, wanted) = (Timing::start(time, &home)?, wanted.clone());
-        Ok(Self { timing, platform, wanted, state: state.clone() })
+        Ok(Self { timing, platform, wanted, state: state.clone(), only: None })
+    }
+
+    /// For a command whose one conclave is of its own kind.
+    pub(crate) fn only(self, manifest: Manifest) -> Self {
+        Self { only: Some(manifest), ..self }
     }
 
     /// For `edge` and `provisioner`, which use `sim` only if asked to. On anything else their time
@@ -98,12 +105,20 @@ impl Host {
     }
 
     fn manifest(&self, member: Role) -> Manifest {
+        if let Some(manifest) = self.only.clone() {
+            return self.timing.measure(manifest);
+        }
         self.timing.measure(if member == Role::Provisioner {
             Manifest::provisioner()
         } else {
             Manifest::edge()
         })
     }
+}
+
+/// What a fleet calls this machine, unless it is given a name.
+pub(crate) fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// Init restarts members. If an init itself ends, the command ends too, for its supervisor to see.

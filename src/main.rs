@@ -19,15 +19,15 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    check, doctor, edge, evidence, fleet, owner, provisioner, server, site, timeserver, trust, up,
-    verify, waf,
+    check, doctor, edge, evidence, fleet, key, keyserver, owner, provisioner, server, site,
+    timeserver, trust, up, verify, waf,
 };
 use failure::Failure;
 use state::{Keeper, State};
 
 /// A request makes dozens of small allocations, and the C library's take a tenth of its time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: vault::Allocator<mimalloc::MiMalloc> = vault::Allocator(mimalloc::MiMalloc);
 
 /// A keyless CDN: TLS, cache and firewall inside trusted execution environments
 #[derive(Debug, Parser)]
@@ -62,6 +62,10 @@ enum Command {
     Edge(server::Arguments),
     /// Run a fleet, as its operator
     Fleet(fleet::Arguments),
+    /// Hold keys for other servers on this machine, and sign for them
+    Keyserver(keyserver::Arguments),
+    /// A keyserver's keys
+    Key(key::Arguments),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
     /// Say what this machine offers, and what is missing
@@ -84,6 +88,8 @@ fn main() -> ExitCode {
     let keeper = match &command {
         Command::Provisioner(_) => Keeper::Provisioner,
         Command::Edge(_) => Keeper::Edge,
+        Command::Keyserver(_) => Keeper::Keyserver,
+        Command::Key(arguments) => arguments.keeper(),
         Command::Owner(command) => command.keeper(),
         Command::Site(_) | Command::Fleet(_) | Command::Trust(_) => Keeper::Owner,
         _ => Keeper::Up,
@@ -102,6 +108,10 @@ fn main() -> ExitCode {
         Command::Fleet(arguments) => {
             state().and_then(|state| block_on(fleet::run(arguments, &state)))
         }
+        Command::Keyserver(arguments) => {
+            state().and_then(|state| block_on(keyserver::run(arguments, state)))
+        }
+        Command::Key(arguments) => state().and_then(|state| block_on(key::run(arguments, &state))),
         Command::Verify(arguments) => block_on(verify::run(arguments)),
         Command::Timeserver(arguments) => {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))

@@ -20,6 +20,7 @@ pub(crate) enum Keeper {
     Up,
     Provisioner,
     Edge,
+    Keyserver,
     /// The folder that `owner init` made, or else that of `up`.
     Owner,
     NewOwner,
@@ -38,6 +39,7 @@ impl State {
             Keeper::Up => base.join("up"),
             Keeper::Provisioner => base.join("provisioner"),
             Keeper::Edge => base.join("edge"),
+            Keeper::Keyserver => base.join("keyserver"),
         };
         let folder = named.or(base.map(default));
         let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
@@ -115,11 +117,15 @@ impl State {
 
     /// Makes the folder, and keeps other servers out of it while the returned file is open.
     pub(crate) fn lock(&self) -> Result<File, Failure> {
+        self.try_lock()?.ok_or_else(|| self.unusable("another phoenix is using it"))
+    }
+
+    pub(crate) fn try_lock(&self) -> Result<Option<File>, Failure> {
         let folder = file::create_private_folder(&self.0).and_then(|()| File::open(&self.0));
         let folder = folder.map_err(|error| self.unusable(error))?;
         match folder.try_lock() {
-            Ok(()) => Ok(folder),
-            Err(TryLockError::WouldBlock) => Err(self.unusable("another phoenix is using it")),
+            Ok(()) => Ok(Some(folder)),
+            Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(self.unusable(error)),
         }
     }

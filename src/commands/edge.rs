@@ -73,9 +73,10 @@ fn membership(
         edge.other_fleets.iter().map(|other| source(&other.provisioners, &other.join_token));
     let sources =
         [source(provisioners, token)].into_iter().chain(others).collect::<Result<_, _>>()?;
-    let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let join =
-        Join { name: edge.name.take().unwrap_or_else(own_name), labels: edge.labels.to_vec() };
+    let join = Join {
+        name: edge.name.take().unwrap_or_else(crate::host::name),
+        labels: edge.labels.to_vec(),
+    };
     join.check().map_err(|cause| ConfigError::in_file(file.path(), cause))?;
     edge.origin_networks.get_or_insert_default();
     Ok((edge, keyserver::Settings { sources, join, ..Default::default() }))

@@ -5,6 +5,8 @@ pub(crate) mod doctor;
 pub(crate) mod edge;
 pub(crate) mod evidence;
 pub(crate) mod fleet;
+pub(crate) mod key;
+pub(crate) mod keyserver;
 pub(crate) mod owner;
 pub(crate) mod provisioner;
 pub(crate) mod server;

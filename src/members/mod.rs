@@ -2,6 +2,7 @@
 
 mod edge;
 mod keyserver;
+mod lone_keyserver;
 mod provisioner;
 mod time;
 
@@ -32,6 +33,8 @@ pub(crate) type Listeners = Vec<(String, Arc<TcpListener>)>;
 pub(crate) const LISTEN: &str = "listen";
 pub(crate) const HTTP: &str = "http";
 pub(crate) const ADMIN: &str = "admin";
+pub(crate) const CALLERS: &str = "callers";
+pub(crate) const OWNER: &str = "owner";
 const SETTINGS: Format = Format::new("member's settings", 1);
 
 pub(crate) fn run(process: Process) -> ExitCode {
@@ -39,6 +42,10 @@ pub(crate) fn run(process: Process) -> ExitCode {
         Process::Init => conclave::run_init(),
         Process::Member { role } => conclave::run_member(role, |member| match role {
             Role::Edge => crate::block_on(edge::run(member)),
+            // By the manifest, or a host could have an edge's keyserver sign for anyone.
+            Role::Keyserver if member.manifest().members().len() == 1 => {
+                crate::block_on(lone_keyserver::run(member))
+            }
             Role::Keyserver => crate::block_on(keyserver::run(member)),
             Role::Provisioner => crate::block_on(provisioner::run(member)),
             Role::Memserver | Role::Shield => Err(Failure::new("this build has no such member")),

@@ -23,6 +23,8 @@ mod files;
 mod firewall;
 mod floods;
 mod http2;
+mod key_store;
+mod keyserver;
 mod large_bodies;
 mod library;
 mod lifecycle;

@@ -4,6 +4,7 @@
 mod client;
 mod fleet;
 mod host;
+mod keyserver;
 mod library;
 mod load;
 mod origin;
@@ -17,6 +18,7 @@ mod wire;
 pub use client::{Client, Connection, Http, Request};
 pub use fleet::{Fleet, admin};
 pub use host::LyingHost;
+pub use keyserver::Keyserver;
 pub use library::{Library, checkout};
 pub use load::Load;
 pub use origin::{Exchange, Gate, Origin, closed_port};

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use channel::{Attester, CallError, Client, LocalStream};
 use futures_util::future::BoxFuture;
-use manifest::{Role, TimeTrust};
+use manifest::{Manifest, Role, TimeTrust};
 use notation::printable;
 use parking_lot::Mutex;
 use rustix::process::Signal;
@@ -35,7 +35,7 @@ pub struct MemberError(String);
 
 struct Shared {
     role: Role,
-    time: Option<TimeTrust>,
+    manifest: Manifest,
     post: Post,
     init: Client,
     runtime: runtime::Handle,
@@ -83,7 +83,7 @@ fn join(role: Role) -> io::Result<Member> {
             names::answer(&post, role, address).await?;
             std::process::exit(0);
         }
-        let ((ToMember::Start(profile, time), calls), (ToMember::Setup(setup), listeners)) =
+        let ((ToMember::Start(profile, manifest), calls), (ToMember::Setup(setup), listeners)) =
             (first, post.receive().await?)
         else {
             return Err(io::Error::other("init sent a letter out of turn"));
@@ -96,7 +96,7 @@ fn join(role: Role) -> io::Result<Member> {
         let (callers, waiting_callers) = mpsc::channel(MOST_WAITING_CALLERS);
         Ok(Member(Arc::new(Shared {
             role,
-            time,
+            manifest,
             post,
             init: Client::new(stream(calls)?, CALL_LIMIT),
             runtime: runtime.handle().clone(),
@@ -121,7 +121,12 @@ impl Member {
 
     /// From the manifest, and so measured. Where those servers are is in the [`Setup`].
     pub fn time(&self) -> Option<&TimeTrust> {
-        self.0.time.as_ref()
+        self.0.manifest.time()
+    }
+
+    /// Unlike the [`Setup`], it is measured, so it may decide what a member is willing to do.
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.manifest
     }
 
     /// The latest. Keeping it keeps its listeners open.

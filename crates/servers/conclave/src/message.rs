@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use channel::Call;
-use manifest::{Manifest, Role, Sandbox, TimeTrust};
+use manifest::{Manifest, Role, Sandbox};
 use notation::Size;
 use platform::Choice;
 use secret::{Digest, Key};
@@ -39,7 +39,7 @@ pub(crate) enum ToParent {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToMember {
     /// The first letter. It carries the socket for calls to init, and a `Setup` follows it.
-    Start(Sandbox, Option<TimeTrust>),
+    Start(Sandbox, Manifest),
     Setup(Packed),
     /// Carries the socket that the `Connect` with this number asked for.
     Connected(u64),

@@ -210,7 +210,7 @@ impl Seat {
 
     /// Sends the member all that it did not ask for.
     async fn inform(&self, post: &Post, calls: UnixStream, manifest: &Manifest) -> io::Result<()> {
-        let start = ToMember::Start(self.entry.sandbox, manifest.time().cloned());
+        let start = ToMember::Start(self.entry.sandbox, manifest.clone());
         post.send(&start, &[calls.as_fd()]).await?;
         drop(calls);
         let (mut setups, mut orders) = (self.setup.subscribe(), self.order.subscribe());

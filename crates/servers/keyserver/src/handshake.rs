@@ -8,6 +8,16 @@ pub(crate) fn is_server_message(message: &[u8]) -> bool {
     is_certificate_verify(message, SERVER_CONTEXT) || is_server_key_exchange(message)
 }
 
+/// Other TLS libraries also offer X448 and P-521. Not DHE, whose long values are the caller's to
+/// choose, and could spell a certificate request.
+pub(crate) fn is_foreign_server_message(message: &[u8]) -> bool {
+    match message.get(64..) {
+        Some([3, 0, 30, 56, point @ ..]) => point.len() == 56,
+        Some([3, 0, 25, 133, 4, point @ ..]) => point.len() == 132,
+        _ => is_server_message(message),
+    }
+}
+
 /// TLS 1.3 only: in 1.2 a client signs a transcript, which can hold anything.
 pub(crate) fn is_client_message(message: &[u8]) -> bool {
     is_certificate_verify(message, CLIENT_CONTEXT)

@@ -116,6 +116,10 @@ impl Keyring {
         }))
     }
 
+    pub(crate) fn grant(&self) -> &Grant {
+        &self.grant
+    }
+
     pub(crate) fn edge(&self) -> Arc<EdgeSecrets> {
         self.edge.clone()
     }

@@ -2,12 +2,15 @@
 //!
 //! [`Keyserver::follow`] leases sites from a provisioner, and [`Keyserver::serve`] answers one
 //! member's link with sites and signatures. Keys reach no disk, and no call returns one.
+//!
+//! [`lone`] is the keyserver for programs other than the edge.
 
 mod agent;
 mod far;
 mod handshake;
 mod keyring;
 mod link;
+pub mod lone;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -27,8 +27,9 @@ pub enum BackupError {
 
 const FORMAT: Format = Format::new("backup", 1);
 /// The key comes last, so that a restore which was cut short can be run again.
-const FILES: [&str; 8] = [
+const FILES: [&str; 9] = [
     "ca.key",
+    "keyservers.key",
     "provisioner",
     "time.key",
     "timeservers",

@@ -69,10 +69,18 @@ impl Home {
     }
 
     pub(crate) fn key(&self, entry: Entry) -> Result<Key, HomeError> {
+        self.key_or(entry, Key::generate)
+    }
+
+    pub(crate) fn key_or(
+        &self,
+        entry: Entry,
+        make: impl FnOnce() -> Key,
+    ) -> Result<Key, HomeError> {
         if let Some(KeyFile { key }) = self.read(entry)? {
             return Ok(key);
         }
-        let made = KeyFile { key: Key::generate() };
+        let made = KeyFile { key: make() };
         self.write(entry, &made)?;
         Ok(made.key)
     }
@@ -92,6 +100,11 @@ impl Home {
         renamed
             .and_then(|()| File::open(&self.0)?.sync_all())
             .map_err(|cause| HomeError::Io { path, cause })
+    }
+
+    pub(crate) fn make(&self) -> Result<(), HomeError> {
+        let made = file::create_private_folder(&self.0);
+        made.map_err(|cause| HomeError::Io { path: self.0.clone(), cause })
     }
 
     /// Waits for the owner's other commands, and keeps them waiting while the file is open.

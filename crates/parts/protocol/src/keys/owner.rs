@@ -51,6 +51,10 @@ pub struct Unlock {
     pub sealing: Sealing,
 }
 
+/// Seals an open store's key in another way.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reseal(pub Sealing);
+
 /// Stores a key, or gives new rules to one that is stored already.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Import {
@@ -75,6 +79,7 @@ pub struct Csr {
 crate::calls! {
     Status = "keys.status" -> Standing,
     Unlock = "keys.unlock" -> (),
+    Reseal = "keys.reseal" -> (),
     Import = "keys.import" -> Stub,
     Allow = "keys.allow" -> (),
     Csr = "keys.csr" -> String,
