@@ -12,7 +12,7 @@ use crate::tree::{Tree, Visit};
 use crate::{Anchor, Disk, Error, Host, Label, MAX_BLOCKS, Mark, Options, Protection, Result};
 
 impl Disk {
-    /// Makes an empty volume. The anchor must not know one yet.
+    /// Makes an empty volume. If the anchor knows one already, that is like accepting an older copy.
     pub fn create(
         host: Box<dyn Host>,
         mut anchor: Box<dyn Anchor>,
@@ -20,10 +20,10 @@ impl Disk {
         blocks: u64,
         options: &Options,
     ) -> Result<Self> {
-        let blocks = block_count(blocks)?;
+        let (blocks, mark) = (block_count(blocks)?, anchor.read()?);
         if label.protection == Protection::Verity {
             return Err(Error::Image);
-        } else if anchor.read()?.is_some() {
+        } else if mark.is_some() && !anchor.may_accept() {
             return Err(Error::Exists);
         }
         let (mut store, mut log) =
@@ -33,7 +33,7 @@ impl Disk {
         log.write_head(&mut store.top, state, Entry::default())?;
         let mut disk = Self::empty(label, store, blocks, options);
         disk.space = Space::new(log.end());
-        disk.claim(log, anchor, None)
+        disk.claim(log, anchor, mark)
     }
 
     /// Opens a volume for writing, in a new epoch: any other writer can commit no more.
@@ -61,6 +61,9 @@ impl Disk {
         mut anchor: Box<dyn Anchor>,
         options: &Options,
     ) -> Result<Self> {
+        if !anchor.may_accept() {
+            return Err(Error::Anchor("the owner has not allowed an older copy".into()));
+        }
         let mark = anchor.read()?;
         let (disk, log) = Self::recover(host, anchor.key(), mark.as_ref(), options)?;
         disk.find_space(&log)?.claim(log, anchor, mark)
@@ -97,7 +100,9 @@ impl Disk {
         let mark = anchor.read()?;
         let (disk, log) = Self::recover(host, anchor.key(), mark.as_ref(), options)?;
         let mark = mark.ok_or(Error::Diverged)?;
-        if disk.label.protection == Protection::Vericrypt {
+        if mark.volume != disk.label.id {
+            return Err(Error::OtherVolume);
+        } else if disk.label.protection == Protection::Vericrypt {
             is_fresh(&log.last, &mark)?;
         }
         Ok((disk, log, mark))
@@ -113,8 +118,6 @@ impl Disk {
         let label = Label::read(&*host)?;
         if label.protection == Protection::Verity {
             return Err(Error::Image);
-        } else if mark.is_some_and(|mark| mark.volume != label.id) {
-            return Err(Error::OtherVolume);
         }
         let store = Store::new(host, Cipher::new(key, &label));
         let mut history = Log::read(&label, &store.top)?;

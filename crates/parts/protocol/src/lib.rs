@@ -4,6 +4,7 @@
 //! and on to edges, through the same [`feed`] of differences. An edge signs through [`keyserver`],
 //! and its sites' [`logs`] go back the same way. Other programs use a keyserver through [`keys`].
 
+pub mod deposit;
 pub mod feed;
 pub mod fleet;
 pub mod keyless;

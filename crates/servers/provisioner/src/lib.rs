@@ -74,6 +74,7 @@ pub struct Provisioner {
     fleet: watch::Receiver<Arc<Fleet>>,
     locked: watch::Receiver<HashMap<SiteId, PublicKey>>,
     board: Arc<Board<Held>>,
+    deposits: registry::Deposits,
     logs: Logs,
     replicas: Vec<Replica>,
     conclaves: Conclaves,
@@ -107,6 +108,7 @@ impl Provisioner {
             fleet: registry.fleet.subscribe(),
             locked: registry.locked.subscribe(),
             board: registry.board().clone(),
+            deposits: registry.deposits.clone(),
             registry: Mutex::new(registry),
             logs: Logs::open(folder)?,
             replicas: settings.peers.iter().copied().map(Replica::new).collect(),
@@ -124,6 +126,7 @@ impl Provisioner {
     pub async fn serve(self: Arc<Self>, listeners: Vec<TcpListener>) -> Infallible {
         let mut tasks = JoinSet::new();
         tasks.spawn(self.clone().follow_store());
+        tasks.spawn(self.clone().keep_deposits_unlocked());
         tasks.spawn(self.clone().keep_unlocked());
         tasks.spawn(self.clone().keep_certified());
         let places = Arc::new(Semaphore::new(MAX_LINKS));

@@ -60,7 +60,7 @@ pub(crate) struct SiteKeys {
 }
 
 /// One kind of encrypted value: its format, and the label of its key.
-pub(crate) struct Cipher(Format, &'static str);
+pub(crate) struct Cipher(pub(crate) Format, pub(crate) &'static str);
 
 pub(crate) const ROW: Format = Format::new("provisioner's store", 1);
 pub(crate) const RECORD: Cipher = Cipher(Format::new("site's record", 1), "phoenix record");

@@ -22,6 +22,7 @@ use tokio::time::timeout;
 
 use crate::Provisioner;
 use crate::record::SiteKeys;
+use crate::session::ShareDeposits;
 
 #[derive(Debug)]
 pub(crate) struct Replica {
@@ -60,7 +61,7 @@ impl Replica {
     }
 
     /// Gives nothing for the provisioner itself, so that all replicas can have one list of peers.
-    async fn call<C: Call>(
+    pub(crate) async fn call<C: Call>(
         &self,
         from: &Provisioner,
         call: &C,
@@ -173,6 +174,9 @@ impl Provisioner {
         let answer = async |request: Request| match request.method() {
             Share::METHOD => {
                 request.answer_now(|Share(sites)| Ok(sites.into_iter().filter_map(share).collect()))
+            }
+            ShareDeposits::METHOD => {
+                request.answer_now(|ShareDeposits(all)| Ok(self.share_deposits(all, &peer)))
             }
             Await::METHOD => {
                 let counts = async |call| {

@@ -16,7 +16,7 @@ pub(crate) struct Store(Database);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Table {
-    /// The replica's sealed identity, and its [`Position`].
+    /// The replica's sealed identity and keys of deposits, and its [`Position`].
     Own,
     /// The replica's sealed copies of the sites' keys.
     Seals,
@@ -26,6 +26,8 @@ pub(crate) enum Table {
     Managed,
     Files,
     Fleet,
+    Deposits,
+    Marks,
 }
 
 /// Writes that happen together or not at all.
@@ -49,8 +51,8 @@ pub(crate) struct Position {
 
 const POSITION: Format = Format::new("provisioner's position", 1);
 const POSITION_KEY: &[u8] = b"position";
-const SHARED: [Table; 5] =
-    [Table::Sites, Table::Annexes, Table::Managed, Table::Files, Table::Fleet];
+const SHARED: [Table; 7] =
+    [Table::Sites, Table::Annexes, Table::Managed, Table::Files, Table::Fleet, Table::Deposits, Table::Marks];
 
 #[derive(Debug, thiserror::Error)]
 #[error("the provisioner's store failed: {0}")]
@@ -192,6 +194,8 @@ impl Table {
             Self::Managed => "managed",
             Self::Fleet => "fleet",
             Self::Logs => "logs",
+            Self::Deposits => "deposits",
+            Self::Marks => "marks",
         })
     }
 }

@@ -1,5 +1,7 @@
 //! A real provisioner on loopback, with the test as its owners, its keyservers and its host.
 
+mod deposits;
+
 use std::net::SocketAddr;
 
 use bytes::Bytes;

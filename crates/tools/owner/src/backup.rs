@@ -27,9 +27,10 @@ pub enum BackupError {
 
 const FORMAT: Format = Format::new("backup", 1);
 /// The key comes last, so that a restore which was cut short can be run again.
-const FILES: [&str; 9] = [
+const FILES: [&str; 10] = [
     "ca.key",
     "keyservers.key",
+    "deposits",
     "provisioner",
     "time.key",
     "timeservers",

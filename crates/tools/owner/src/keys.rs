@@ -54,6 +54,11 @@ impl OwnerKeys {
         Some(Keys::new(acme, account, draft.acme_secrets.clone()))
     }
 
+    /// It never leaves this machine. Each deposit's keys derive from it.
+    pub(crate) fn deposit_root(&self) -> Key {
+        self.secret.derive("phoenix deposits", &[])
+    }
+
     /// Only its public half leaves this machine.
     pub(crate) fn log_secret(&self, site: SiteId) -> Key {
         self.secret.derive("phoenix log reader", &[site.as_bytes()])

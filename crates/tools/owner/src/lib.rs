@@ -5,6 +5,7 @@
 
 mod backup;
 mod delegate;
+mod deposit;
 mod home;
 mod keys;
 mod keyserver;

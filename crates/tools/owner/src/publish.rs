@@ -131,6 +131,7 @@ impl Session {
                 edit.push.remove.push(listed.id);
             }
         }
+        self.bequeath_deposits().await?;
         let revision = edit.send().await?;
         self.home.crown_heir()?;
         Ok(revision)

@@ -178,7 +178,7 @@ async fn prove_first(
     let peer = stream.session().verify(
         &proof,
         &ours,
-        &[Role::Keyserver, Role::Provisioner],
+        &[Role::Keyserver, Role::Provisioner, Role::Fsserver],
         clock.spend()?,
     )?;
     Message::Accepted.send(stream).await?;

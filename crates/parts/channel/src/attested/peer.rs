@@ -49,6 +49,15 @@ impl AttestedPeer {
         Ok(Admitted(self.clone()))
     }
 
+    /// Applies the policy's `[[conclave]]` entries to a member that may draw an owner's deposit.
+    pub fn admit_to_deposit(&self, policy: &Policy, now: Time) -> Result<Admitted, Refusal> {
+        match self.role {
+            Role::Keyserver | Role::Fsserver => policy.check_conclave(&self.claims, now)?,
+            _ => return Err(wrong_role(self.role, "keyserver or fsserver")),
+        }
+        Ok(Admitted(self.clone()))
+    }
+
     pub fn role(&self) -> Role {
         self.role
     }

@@ -22,6 +22,11 @@ pub trait Anchor: fmt::Debug + Send + Sync {
     /// Finding `new` there is a success, so a swap can be repeated.
     fn swap(&mut self, old: Option<&Mark>, new: &Mark) -> Result<()>;
 
+    /// Whether an older copy may be accepted. Where the host gives the orders, it takes the owner's word.
+    fn may_accept(&self) -> bool {
+        true
+    }
+
     /// Waits until the last swap would outlast a power cut.
     fn flush(&mut self) -> Result<()> {
         Ok(())

@@ -4,6 +4,7 @@
 //! registry and returns a [`Change`]. Once that is committed, here or by another replica,
 //! [`Registry::apply`] stores it and reads back what it touched.
 
+mod deposits;
 mod held;
 mod orders;
 mod purge;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use channel::AttestedPeer;
 use clock::Time;
+pub(crate) use deposits::{Deposits, Open};
 pub(crate) use held::Held;
 use notation::{Domain, FormatError};
 use protocol::feed::{Board, Lease};
@@ -40,6 +42,8 @@ pub(crate) struct Registry {
     /// Decrypted, by the name under which each is stored.
     files: std::cell::RefCell<Files>,
     board: Arc<Board<Held>>,
+    pub(crate) deposits: Deposits,
+    deposit_keys: HashMap<Digest, protocol::deposit::StoreKeys>,
     pub(crate) fleet: watch::Sender<Arc<Fleet>>,
     /// The sites whose keys this replica lacks, with their owners.
     pub(crate) locked: watch::Sender<HashMap<SiteId, PublicKey>>,
@@ -111,11 +115,15 @@ impl Registry {
             keys,
             files: Default::default(),
             board: Board::new(),
+            deposits: Deposits::default(),
+            deposit_keys: HashMap::new(),
             fleet: watch::Sender::default(),
             locked: watch::Sender::default(),
         };
         registry.read_fleet()?;
         registry.read_sites(sites)?;
+        let deposits = registry.store.keys(Table::Deposits)?;
+        registry.read_deposits(deposits.into_iter().map(|key| (Table::Deposits, key)).collect())?;
         Ok(registry)
     }
 
@@ -157,20 +165,24 @@ impl Registry {
             known.is_some_and(|known| version() < Some(known.version))
         };
         batch.retain(|table, key, value| table.is_shared() && !lowers(table, key, value));
-        let (mut sites, mut fleet) = (HashSet::new(), false);
+        let (mut sites, mut fleet, mut deposits) = (HashSet::new(), false, Vec::new());
         for (table, key) in batch.keys() {
             match (table, site_id(key)) {
                 (Table::Fleet, _) => fleet = true,
+                (Table::Deposits | Table::Marks, _) => deposits.push((table, key.to_vec().into())),
                 (Table::Files, Some(name)) => drop(self.files.get_mut().remove(&name.0)),
                 (_, site) => sites.extend(site),
             }
         }
+        // A volume's commit must not wake every keyserver.
+        let only_deposits = !deposits.is_empty() && deposits.len() == batch.keys().count();
         batch.set_position(position);
         self.store.commit(batch)?;
         if fleet {
             self.read_fleet()?;
         }
-        let read = self.read_sites(sites);
+        let read = if only_deposits { Ok(()) } else { self.read_sites(sites) };
+        let read = read.and(self.read_deposits(deposits));
         self.position.send_replace(position);
         read
     }

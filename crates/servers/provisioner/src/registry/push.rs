@@ -131,6 +131,7 @@ impl Registry {
             .ok_or(RegistryError::Limit("only an admitted key can hand over, to a new one"))?;
         Entry::Owner(*caller, admission.clone()).delete(&mut plan.change.batch);
         Entry::Owner(heir, admission.clone()).put(&mut plan.change.batch);
+        self.hand_over_deposits(caller, heir, &mut plan.change.batch)?;
         Ok(heir)
     }
 

@@ -1,6 +1,7 @@
 //! Who may make which call. Each kind of caller has a module.
 
 mod conclave;
+mod deposits;
 mod operator;
 mod owner;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use channel::{AttestedStream, Peer, Request, Response};
 pub(crate) use conclave::Conclaves;
+pub(crate) use deposits::ShareDeposits;
 use manifest::Role;
 use notation::Size;
 use protocol::FRAME_LIMIT;
@@ -24,6 +26,12 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
 /// A link that breaks is the peer's to report.
 pub(crate) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream, peer: Peer) {
     match peer {
+        Peer::Attested(peer) if provisioner.comes_for_deposit(&peer) => {
+            deposits::serve(provisioner, stream, peer).await;
+        }
+        Peer::Attested(peer) if provisioner.deposit_accepts_replica(&peer) => {
+            provisioner.serve_replica(stream, peer).await;
+        }
         Peer::Attested(peer) if peer.role() == Role::Provisioner => {
             let now = provisioner.clock.now();
             if !provisioner

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use channel::{Call, Request, Response};
 use notation::Domain;
+use protocol::deposit::{ListDeposits, Put};
 use protocol::feed::{Lease, Problem};
 use protocol::provisioner::{
     Await, ChangeDelegates, Fetch, Find, List, LogPage, Peers, PurgeCache, Push, ReadLog,
@@ -52,6 +53,13 @@ pub(super) async fn answer(
                 Ok(provisioner.change(move |sites| Ok((sites.push(&caller, &push)?, ()))).await?.0)
             };
             request.answer(push).await
+        }
+        Put::METHOD => request.answer(|put| provisioner.put_deposit(caller, put)).await,
+        ListDeposits::METHOD => {
+            let list = async |ListDeposits| {
+                provisioner.settle().await.map(|()| provisioner.deposits.of(&caller))
+            };
+            request.answer(list).await
         }
         Fetch::METHOD => {
             let fetch = |call| {
