@@ -185,7 +185,8 @@ impl Drawer {
                 let (stream, peer) = dial(&[address], &credential, None, clock).await?;
                 let client = Client::new(stream, LIMIT);
                 let (deposit, anchored) = client.call(&Draw, DEADLINE).await?;
-                let (Terms { policy, .. }, secret) = deposit.verify(&id).ok_or(DrawError::Forged)?;
+                let (Terms { policy, .. }, secret) =
+                    deposit.verify(&id).ok_or(DrawError::Forged)?;
                 peer.admit(&policy, clock.now())?;
                 let (addresses, credential) = (addresses.to_vec(), credential.clone());
                 let (clock, link) = (clock.clone(), Some(client));
@@ -201,7 +202,8 @@ impl Drawer {
 
     /// See [`Swap`]. It goes from replica to replica for up to 30 seconds.
     pub async fn swap(&mut self, old: Option<&[u8]>, new: &[u8]) -> Result<bool, DrawError> {
-        let (swap, start) = (Swap { old: old.map(ByteBuf::from), new: ByteBuf::from(new) }, Instant::now());
+        let (swap, start) =
+            (Swap { old: old.map(ByteBuf::from), new: ByteBuf::from(new) }, Instant::now());
         loop {
             let was_linked = self.link.is_some();
             match self.try_swap(&swap).await {

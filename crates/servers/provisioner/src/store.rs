@@ -51,8 +51,15 @@ pub(crate) struct Position {
 
 const POSITION: Format = Format::new("provisioner's position", 1);
 const POSITION_KEY: &[u8] = b"position";
-const SHARED: [Table; 7] =
-    [Table::Sites, Table::Annexes, Table::Managed, Table::Files, Table::Fleet, Table::Deposits, Table::Marks];
+const SHARED: [Table; 7] = [
+    Table::Sites,
+    Table::Annexes,
+    Table::Managed,
+    Table::Files,
+    Table::Fleet,
+    Table::Deposits,
+    Table::Marks,
+];
 
 #[derive(Debug, thiserror::Error)]
 #[error("the provisioner's store failed: {0}")]

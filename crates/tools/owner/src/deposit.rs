@@ -36,7 +36,8 @@ impl Session {
             record: root.derive("record", &[&Format::new("policy", 1).encode(policy)]),
             mark: root.derive("mark", &[]),
         };
-        let terms = Terms { owner: self.keys.public_key(), policy: policy.clone(), keys: keys.name() };
+        let terms =
+            Terms { owner: self.keys.public_key(), policy: policy.clone(), keys: keys.name() };
         let deposit = Deposit::sign(&signer(&root), &terms, secret);
         let put = Put { id: id(&root), deposit, keys, intent };
         self.link.admit(policy)?;

@@ -152,7 +152,10 @@ async fn the_wrong_role_is_refused() {
     let host = Host::new();
     let (dialled, accepted) = meet(&host.member(Role::Edge), None, &host.provisioner()).await;
     let reason = refusal(accepted, dialled).to_string();
-    assert_eq!(reason, "the peer's role is edge, but keyserver or provisioner or fsserver is wanted");
+    assert_eq!(
+        reason,
+        "the peer's role is edge, but keyserver or provisioner or fsserver is wanted"
+    );
     for impostor in [host.member(Role::Keyserver), Credential::Owner(Signer::generate())] {
         let (dialled, accepted) = meet(&host.member(Role::Keyserver), None, &impostor).await;
         assert!(matches!(refusal(dialled, accepted), Refusal::Role { .. }));

@@ -74,7 +74,12 @@ impl Deposits {
     }
 
     pub(crate) fn locked(&self) -> Vec<PublicKey> {
-        self.0.lock().iter().filter(|(_, it)| it.open.is_none()).map(|(&handle, _)| handle).collect()
+        self.0
+            .lock()
+            .iter()
+            .filter(|(_, it)| it.open.is_none())
+            .map(|(&handle, _)| handle)
+            .collect()
     }
 
     /// Whether any deposit's policy accepts this provisioner.
@@ -109,16 +114,27 @@ impl Open {
 
 impl Registry {
     /// The first half of a [`Put`]: checks it, and keeps its keys before any commit needs them.
-    pub(crate) fn unlock_deposit(&mut self, caller: &PublicKey, put: &Put) -> Result<(), RegistryError> {
+    pub(crate) fn unlock_deposit(
+        &mut self,
+        caller: &PublicKey,
+        put: &Put,
+    ) -> Result<(), RegistryError> {
         self.head_of(caller, put)?;
         self.keep_deposit_keys(put.id.handle().public_key(), put.keys.clone())
     }
 
-    pub(crate) fn put_deposit(&self, caller: &PublicKey, put: &Put) -> Result<Change, RegistryError> {
+    pub(crate) fn put_deposit(
+        &self,
+        caller: &PublicKey,
+        put: &Put,
+    ) -> Result<Change, RegistryError> {
         let (handle, head) = (put.id.handle().public_key(), self.head_of(caller, put)?);
         let fresh = || Known { head: head.clone(), open: None, anchor: Versioned::default() };
-        let (known, mut change) = (self.deposits.get(&handle).unwrap_or_else(fresh), Change::default());
-        if known.head.owner != *caller || known.open.as_ref().is_none_or(|it| it.deposit != put.deposit) {
+        let (known, mut change) =
+            (self.deposits.get(&handle).unwrap_or_else(fresh), Change::default());
+        if known.head.owner != *caller
+            || known.open.as_ref().is_none_or(|it| it.deposit != put.deposit)
+        {
             let record = Versioned { version: head.version, value: &put.deposit };
             let record = Bytes::from(DEPOSIT.encrypt(&put.keys.record, &handle.0, &record));
             change.batch.put(Table::Deposits, &handle.0, ROW.encode(&(head, record)));
@@ -137,7 +153,8 @@ impl Registry {
         _by: &Admitted,
     ) -> Result<(Change, bool), RegistryError> {
         let (known, mut change) = (self.deposits.get(handle), Change::default());
-        let Some((known, open)) = known.as_ref().and_then(|it| Some((it, it.open.as_ref()?))) else {
+        let Some((known, open)) = known.as_ref().and_then(|it| Some((it, it.open.as_ref()?)))
+        else {
             return Err(RegistryError::Unknown("such deposit".into()));
         };
         if new.len() > MAX_MARK {
@@ -177,14 +194,21 @@ impl Registry {
     ) -> Result<(), RegistryError> {
         for handle in self.deposits.of(owner).iter().map(|id| id.handle().public_key()) {
             if let Some((head, record)) = self.deposit_row(&handle)? {
-                batch.put(Table::Deposits, &handle.0, ROW.encode(&(Head { owner: heir, ..head }, record)));
+                batch.put(
+                    Table::Deposits,
+                    &handle.0,
+                    ROW.encode(&(Head { owner: heir, ..head }, record)),
+                );
             }
         }
         Ok(())
     }
 
     /// Reads back the rows of these tables and keys, and passes over those that are not deposits'.
-    pub(super) fn read_deposits(&mut self, touched: Vec<(Table, Bytes)>) -> Result<(), RegistryError> {
+    pub(super) fn read_deposits(
+        &mut self,
+        touched: Vec<(Table, Bytes)>,
+    ) -> Result<(), RegistryError> {
         for (table, key) in touched {
             let Ok(handle) = key[..].try_into().map(PublicKey) else { continue };
             let old = self.deposits.get(&handle);
@@ -201,12 +225,20 @@ impl Registry {
     }
 
     /// What was `old` stays if the row is gone or older. A newer row that does not open locks it.
-    fn read_deposit(&mut self, handle: &PublicKey, old: Option<Known>) -> Result<Option<Known>, RegistryError> {
-        let newer = |(head, _): &(Head, _)| old.as_ref().is_none_or(|old| head.version >= old.head.version);
+    fn read_deposit(
+        &mut self,
+        handle: &PublicKey,
+        old: Option<Known>,
+    ) -> Result<Option<Known>, RegistryError> {
+        let newer =
+            |(head, _): &(Head, _)| old.as_ref().is_none_or(|old| head.version >= old.head.version);
         let Some((head, record)) = self.deposit_row(handle)?.filter(newer) else { return Ok(old) };
-        let keys = self.deposit_keys.get(&head.keys).cloned().or(self.unseal_deposit_keys(&head.keys)?);
+        let keys =
+            self.deposit_keys.get(&head.keys).cloned().or(self.unseal_deposit_keys(&head.keys)?);
         let open = keys.and_then(|keys| open(handle, &head, &record, &keys)).map(Arc::new);
-        let Some(old) = old else { return Ok(Some(Known { head, open, anchor: Versioned::default() })) };
+        let Some(old) = old else {
+            return Ok(Some(Known { head, open, anchor: Versioned::default() }));
+        };
         if old.head.keys != head.keys && open.is_some() {
             self.deposit_keys.remove(&old.head.keys);
             let mut superseded = Batch::default();
@@ -216,7 +248,11 @@ impl Registry {
         Ok(Some(Known { head, open, anchor: old.anchor }))
     }
 
-    fn newest_anchor(&self, handle: &PublicKey, keys: &StoreKeys) -> Result<Versioned<Anchored>, RegistryError> {
+    fn newest_anchor(
+        &self,
+        handle: &PublicKey,
+        keys: &StoreKeys,
+    ) -> Result<Versioned<Anchored>, RegistryError> {
         let seen = self.deposits.get(handle).map(|known| known.anchor).unwrap_or_default();
         let stored = self.store.get(Table::Marks, &handle.0)?;
         let stored = stored.and_then(|it| MARK.decrypt::<Versioned<_>>(&keys.mark, &handle.0, &it));
@@ -236,7 +272,8 @@ impl Registry {
         let (id, keys) = (put.id, put.keys.name());
         let signed = put.deposit.verify(&id);
         let signed = signed.filter(|(terms, _)| terms.owner == *caller && terms.keys == keys);
-        let (_, secret) = signed.ok_or(RegistryError::Limit("the deposit is not signed for you"))?;
+        let (_, secret) =
+            signed.ok_or(RegistryError::Limit("the deposit is not signed for you"))?;
         let (all, bytes) = (self.deposits.0.lock(), secret.expose().len() as u64);
         let known = all.get(&id.handle().public_key());
         let others = all.values().filter(|it| it.head.owner == *caller && it.head.id != id);
@@ -250,14 +287,20 @@ impl Registry {
         } else if others.clone().count() >= MAX_DEPOSITS
             || others.fold(bytes, |sum, it| sum.saturating_add(it.head.bytes)) > MAX_BYTES.0
         {
-            return Err(RegistryError::Limit("an owner has at most 10,000 deposits, of 128MiB in all"));
+            return Err(RegistryError::Limit(
+                "an owner has at most 10,000 deposits, of 128MiB in all",
+            ));
         }
         let version = known.map_or(Some(1), |known| known.head.version.checked_add(1));
         let version = version.ok_or(RegistryError::Limit("the deposit's row was tampered with"))?;
         Ok(Head { id, owner: *caller, keys, version, bytes })
     }
 
-    fn keep_deposit_keys(&mut self, handle: PublicKey, keys: StoreKeys) -> Result<(), RegistryError> {
+    fn keep_deposit_keys(
+        &mut self,
+        handle: PublicKey,
+        keys: StoreKeys,
+    ) -> Result<(), RegistryError> {
         let name = keys.name();
         if let (Some(sealing_key), None) = (&self.sealing_key, self.unseal_deposit_keys(&name)?) {
             let (plain, mut batch) = (Secret::new(KEYS.encode(&keys)), Batch::default());

@@ -32,7 +32,11 @@ const ASK_EVERY: Duration = Duration::from_secs(2);
 const DEPOSITS_A_CALL: usize = 2000;
 
 /// A conclave's link, for the one deposit whose handle it proved.
-pub(super) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream, peer: AttestedPeer) {
+pub(super) async fn serve(
+    provisioner: &Arc<Provisioner>,
+    stream: AttestedStream,
+    peer: AttestedPeer,
+) {
     let Some(handle) = peer.key() else { return super::refuse(stream, "name a deposit").await };
     if provisioner.deposits.get(&handle).is_some_and(|known| known.open.is_none()) {
         provisioner.ask_for_deposits(&[handle]).await;
@@ -49,7 +53,10 @@ pub(super) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream
     };
     let swap = async |swap: Swap| {
         let (_, admitted) = provisioner.admit_to_deposit(&handle, &peer)?;
-        Ok(provisioner.change(move |registry| registry.swap_mark(&handle, &swap, &admitted)).await?.1)
+        Ok(provisioner
+            .change(move |registry| registry.swap_mark(&handle, &swap, &admitted))
+            .await?
+            .1)
     };
     let answer = async |request: Request| match request.method() {
         Draw::METHOD => request.answer(&draw).await,
@@ -61,14 +68,19 @@ pub(super) async fn serve(provisioner: &Arc<Provisioner>, stream: AttestedStream
 
 impl Provisioner {
     pub(super) fn comes_for_deposit(&self, peer: &AttestedPeer) -> bool {
-        peer.role() == Role::Fsserver || peer.key().is_some_and(|key| self.deposits.get(&key).is_some())
+        peer.role() == Role::Fsserver
+            || peer.key().is_some_and(|key| self.deposits.get(&key).is_some())
     }
 
     pub(super) fn deposit_accepts_replica(&self, peer: &AttestedPeer) -> bool {
         peer.role() == Role::Provisioner && self.deposits.accept(peer, self.clock.now())
     }
 
-    pub(super) async fn put_deposit(self: &Arc<Self>, caller: PublicKey, put: Put) -> Result<(), String> {
+    pub(super) async fn put_deposit(
+        self: &Arc<Self>,
+        caller: PublicKey,
+        put: Put,
+    ) -> Result<(), String> {
         let put = Arc::new(put);
         self.change(|_| Ok((Change::default(), ()))).await?;
         let unlock = put.clone();
@@ -77,7 +89,11 @@ impl Provisioner {
     }
 
     /// The operator may say no. Only the deposit's policy can say yes.
-    fn admit_to_deposit(&self, handle: &PublicKey, peer: &AttestedPeer) -> Result<(Arc<Open>, Admitted), String> {
+    fn admit_to_deposit(
+        &self,
+        handle: &PublicKey,
+        peer: &AttestedPeer,
+    ) -> Result<(Arc<Open>, Admitted), String> {
         let known = self.deposits.get(handle).filter(|known| self.is_owner(&known.head.owner));
         let open = known.ok_or("there is no such deposit, or its owner is not admitted")?.open;
         let open = open.ok_or("the deposit is locked until its owner opens or pushes it again")?;
@@ -100,7 +116,11 @@ impl Provisioner {
         }
     }
 
-    pub(crate) fn share_deposits(&self, handles: Vec<PublicKey>, replica: &AttestedPeer) -> Vec<(PublicKey, StoreKeys)> {
+    pub(crate) fn share_deposits(
+        &self,
+        handles: Vec<PublicKey>,
+        replica: &AttestedPeer,
+    ) -> Vec<(PublicKey, StoreKeys)> {
         let share = |handle| {
             let open = self.deposits.get(&handle)?.open?;
             Some((handle, open.share(&replica.admit(&open.policy, self.clock.now()).ok()?)))
@@ -123,7 +143,9 @@ impl Provisioner {
         let asked = self.replicas.iter().map(|replica| async move {
             let (keys, giver) = replica.call(self, call, DEADLINE).await?;
             let now = self.clock.now();
-            self.with_registry(move |registry| registry.adopt_deposits(keys, &giver, now)).await.ok()
+            self.with_registry(move |registry| registry.adopt_deposits(keys, &giver, now))
+                .await
+                .ok()
         });
         let _ = timeout(DEADLINE, join_all(asked)).await;
     }

@@ -52,7 +52,8 @@ async fn a_deposit_goes_only_to_the_conclaves_and_roles_that_its_policy_accepts(
         assert!(world.draw(id, role, "good").await.is_err());
     }
     // Narrowing the policy binds a link that is open.
-    let credential = Credential::attested(world.attester(Role::Fsserver, "good"), Some(id.handle()));
+    let credential =
+        Credential::attested(world.attester(Role::Fsserver, "good"), Some(id.handle()));
     let (link, draw) = (world.connect(credential).await, protocol::deposit::Draw);
     call(&link, &draw).await.unwrap();
     world.put("changed", "the secret of a deposit", Intent::Renew).await;
@@ -61,7 +62,12 @@ async fn a_deposit_goes_only_to_the_conclaves_and_roles_that_its_policy_accepts(
     assert!(call(&link, &swap).await.unwrap_err().contains("policy refuses"));
     // An fsserver gets no site, whatever a policy says of its build.
     let fsserver = Credential::attested(world.attester(Role::Fsserver, "good"), None);
-    assert!(call(&world.connect(fsserver).await, &Join::default()).await.unwrap_err().contains("name a deposit"));
+    assert!(
+        call(&world.connect(fsserver).await, &Join::default())
+            .await
+            .unwrap_err()
+            .contains("name a deposit")
+    );
 
     drop(link);
     world.stop().await;
