@@ -10,7 +10,7 @@ use site::Draft;
 use site::config::{Reader, SiteTable};
 use tee::{PlatformKind, Policy};
 
-use crate::commands::{provisioner, router};
+use crate::commands::{keyserver, provisioner, router};
 
 #[derive(Debug, Default)]
 pub(crate) struct Config {
@@ -24,6 +24,7 @@ pub(crate) struct Config {
 pub(crate) struct Tables {
     #[serde(default)]
     pub(crate) edge: edge::Settings,
+    pub(crate) keyserver: Option<keyserver::Table>,
     pub(crate) provisioner: Option<provisioner::Table>,
     pub(crate) router: Option<router::Table>,
     pub(crate) time: Option<roughtime::Table>,
@@ -63,7 +64,9 @@ impl Config {
         allow_plain: bool,
         now: impl FnOnce(Option<&roughtime::Table>) -> Result<Time, E>,
     ) -> Result<Self, E> {
-        let (file, Tables { edge, provisioner, router, time, site }) = Tables::read(path)?;
+        let (file, Tables { edge, keyserver, provisioner, router, time, site }) =
+            Tables::read(path)?;
+        keyserver.map(|table| table.check(&file)).transpose()?;
         router.map(|table| table.settings(&file)).transpose()?;
         provisioner.map(|table| table.settings(&file)).transpose()?;
         let now = now(time.as_ref())?;

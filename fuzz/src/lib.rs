@@ -10,6 +10,7 @@ pub mod frame;
 pub mod greeting;
 pub mod intel_quote;
 pub mod key_file;
+pub mod line;
 pub mod origin_url;
 pub mod policy_file;
 pub mod proof;
@@ -61,6 +62,7 @@ targets! {
     greeting,
     intel_quote,
     key_file,
+    line,
     origin_url,
     policy_file,
     proof,

@@ -82,10 +82,9 @@ fn membership(
         .into_iter()
         .chain(others)
         .collect::<Result<_, _>>()?;
-    let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let (name, labels) = (edge.name.take().unwrap_or_else(own_name), edge.labels.to_vec());
+    let (name, labels) = (edge.name.take().unwrap_or_else(crate::host::name), edge.labels.to_vec());
     let join = Join { name, labels, scope: edge.tenancy.own_scope() };
     join.check().map_err(|cause| ConfigError::in_file(file.path(), cause))?;
     edge.origin_networks.get_or_insert_default();
-    Ok((edge, keyserver::Settings { sources, join }))
+    Ok((edge, keyserver::Settings { sources, join, ..Default::default() }))
 }

@@ -34,8 +34,9 @@ pub(super) async fn status(
     let listed = session.list().await?.into_iter().find(|site| site.id == id);
     let listed = listed.ok_or_else(|| Failure::new(format!("{domain} was just removed")))?;
     let (mut holders, mut problems, mut acme) = (Vec::new(), Vec::new(), None);
-    let mut shared = None::<Sharing>;
+    let (mut shared, mut keyserver) = (None::<Sharing>, None);
     for status in session.link().call_all(&Status(id)).await? {
+        keyserver = keyserver.or(status.keyserver);
         // A replica that lacks another owner's site knows less of the group.
         shared = shared.into_iter().chain(status.shared).min_by_key(|it| it.unsigned.len());
         acme = acme.or(status.acme);
@@ -64,6 +65,7 @@ pub(super) async fn status(
             json!({ "unsigned": it.unsigned, "served": it.served, "acme": certificate })
         };
         report["shared"] = shared.as_ref().map(sharing).into();
+        report["keyserver"] = serde_json::to_value(&keyserver)?;
         return print_json(&report);
     }
     let line = |label: &str, text: String| print(format!("{label:<13}{}", printable(&text)));
@@ -79,6 +81,7 @@ pub(super) async fn status(
     }
     acme.iter().for_each(|it| line("certificate", it.to_string()));
     shared.iter().for_each(|it| line("shared", it.to_string()));
+    keyserver.iter().for_each(|it| line("keyserver", it.place()));
     for it in &holders {
         line(
             "edge",

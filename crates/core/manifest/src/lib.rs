@@ -87,6 +87,11 @@ impl Manifest {
         ])
     }
 
+    /// A keyserver alone, for the other programs on its machine.
+    pub fn keyserver() -> Self {
+        Self::of(vec![Entry { role: Role::Keyserver, calls: vec![], sandbox: Sandbox::Networked }])
+    }
+
     /// A provisioner alone.
     pub fn provisioner() -> Self {
         Self::of(vec![Entry {
@@ -94,6 +99,19 @@ impl Manifest {
             calls: vec![],
             sandbox: Sandbox::Networked,
         }])
+    }
+
+    /// An fsserver, which may have to reach a provisioner, and the one member that may call it.
+    pub fn volume() -> Self {
+        Self::of(vec![
+            Entry { role: Role::Fsserver, calls: vec![], sandbox: Sandbox::Networked },
+            Entry { role: Role::Fsclient, calls: vec![Role::Fsserver], sandbox: Sandbox::Isolated },
+        ])
+    }
+
+    /// A memserver alone. Its callers are programs outside the conclave.
+    pub fn memserver() -> Self {
+        Self::of(vec![Entry { role: Role::Memserver, calls: vec![], sandbox: Sandbox::Isolated }])
     }
 
     /// Callees come before their callers.
@@ -162,7 +180,7 @@ mod tests {
 
     #[test]
     fn the_built_in_manifests_pass_their_own_checks() {
-        for manifest in [Manifest::edge(), Manifest::provisioner()] {
+        for manifest in [Manifest::edge(), Manifest::provisioner(), Manifest::volume()] {
             assert_eq!(FORMAT.decode(&manifest.canonical_bytes()), Ok(manifest));
         }
     }

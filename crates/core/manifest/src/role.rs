@@ -9,6 +9,11 @@ pub enum Role {
     Keyserver,
     Edge,
     Provisioner,
+    Fsserver,
+    /// Carries the calls of `phoenix volume` to the fsserver.
+    Fsclient,
+    Memserver,
+    Shield,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,13 +21,25 @@ pub enum Role {
 pub struct RoleError(String);
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::Keyserver, Self::Edge, Self::Provisioner];
+    pub const ALL: [Self; 7] = [
+        Self::Keyserver,
+        Self::Edge,
+        Self::Provisioner,
+        Self::Fsserver,
+        Self::Fsclient,
+        Self::Memserver,
+        Self::Shield,
+    ];
 
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Keyserver => "keyserver",
             Self::Edge => "edge",
             Self::Provisioner => "provisioner",
+            Self::Fsserver => "fsserver",
+            Self::Fsclient => "fsclient",
+            Self::Memserver => "memserver",
+            Self::Shield => "shield",
         }
     }
 }

@@ -147,6 +147,8 @@ pub struct SiteStatus {
     pub acme: Option<site::acme::Status>,
     #[serde(default)]
     pub shared: Option<site::acme::Sharing>,
+    #[serde(default)]
+    pub keyserver: Option<site::FarKeyserver>,
 }
 
 /// An edge that has a site's key.

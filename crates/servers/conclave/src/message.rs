@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use channel::Call;
-use manifest::{Manifest, Role, Sandbox, TimeTrust};
+use manifest::{Manifest, Role, Sandbox};
 use notation::Size;
 use platform::Choice;
 use secret::{Digest, Key};
@@ -43,7 +43,7 @@ pub(crate) enum ToParent {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToMember {
     /// The first letter. It carries the socket for calls to init, and a `Setup` follows it.
-    Start(Sandbox, Option<TimeTrust>),
+    Start(Sandbox, Manifest),
     Setup(Packed),
     /// Carries the socket that the `Connect` with this number asked for.
     Connected(u64),
@@ -73,7 +73,9 @@ impl Call for Attest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct GetSealingKey;
+pub(crate) struct GetSealingKey {
+    pub(crate) by_signer: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SealingKey(#[serde(with = "secret::exposed")] pub(crate) Key);

@@ -150,7 +150,7 @@ impl Conclave {
         // In a task, so that a caller that gives up leaves no half letter.
         let sent = tokio::spawn(async move {
             let (packed, sockets) = setup.pack();
-            post.send(&letter(packed), &sockets).await
+            post.send(&letter(packed), &sockets.all()).await
         });
         sent.await.map_err(io::Error::other).flatten().map_err(unreachable)
     }

@@ -172,8 +172,11 @@ impl Members {
                 let attester = PlatformAttester::new(self.platform.clone(), role);
                 request.answer(|Attest(binding)| attester.attest(binding)).await
             }
-            GetSealingKey::METHOD => request.answer_now(|GetSealingKey| {
-                let key = self.platform.sealing_key(role.as_str());
+            GetSealingKey::METHOD => request.answer_now(|GetSealingKey { by_signer }| {
+                let key = match by_signer {
+                    true => self.platform.signers_sealing_key(role.as_str()),
+                    false => self.platform.sealing_key(role.as_str()),
+                };
                 Ok(key.map_err(|error| error.to_string())?.map(SealingKey))
             }),
             LookUp::METHOD => {
@@ -231,7 +234,7 @@ impl Seat {
 
     /// Sends the member all that it did not ask for.
     async fn inform(&self, post: &Post, calls: UnixStream, manifest: &Manifest) -> io::Result<()> {
-        let start = ToMember::Start(self.entry.sandbox, manifest.time().cloned());
+        let start = ToMember::Start(self.entry.sandbox, manifest.clone());
         post.send(&start, &[calls.as_fd()]).await?;
         drop(calls);
         let (mut setups, mut orders) = (self.setup.subscribe(), self.order.subscribe());
@@ -244,7 +247,7 @@ impl Seat {
                 Ok(()) = setups.changed() => {
                     let setup = setups.borrow_and_update().clone();
                     let (packed, sockets) = setup.pack();
-                    post.send(&ToMember::Setup(packed), &sockets).await?;
+                    post.send(&ToMember::Setup(packed), &sockets.all()).await?;
                 }
                 Ok(()) = orders.changed() => {
                     let Order::Stop(grace) = *orders.borrow_and_update() else { continue };

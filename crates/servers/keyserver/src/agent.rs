@@ -13,6 +13,7 @@ use protocol::feed::{Applied, Lease, Mirror, Problem, Update, Watch};
 use protocol::fleet::{Join, JoinToken};
 use protocol::provisioner::{Await, DialError, Grant};
 use serde::{Deserialize, Serialize};
+use site::rules::Network;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -26,6 +27,9 @@ use crate::names::check_bounds;
 pub struct Settings {
     pub sources: Vec<Source>,
     pub join: Join,
+    /// Where sites' own keyservers may be, as [`Network::admit`] reads it.
+    #[serde(default)]
+    pub networks: Option<Vec<Network>>,
 }
 
 /// The replicas of one provisioner.
@@ -179,7 +183,7 @@ impl<'a> Agent<'a> {
             }
             match Keyring::load(
                 &lease.secrets,
-                &lease.site.content,
+                &lease.site,
                 index,
                 before.map(|old| old.secrets),
                 now,

@@ -5,8 +5,10 @@
 
 mod backup;
 mod delegate;
+mod deposit;
 mod home;
 mod keys;
+mod keyserver;
 mod ledger;
 mod link;
 mod local_ca;
@@ -20,6 +22,7 @@ pub use backup::BackupError;
 pub use delegate::{PurgeKey, PurgeKeyError};
 pub use home::{Contact, Home, HomeError};
 pub use keys::OwnerKeys;
+pub use keyserver::{KeyserverError, KeyserverLink};
 pub use link::{Link, LinkError};
 pub use local_ca::{LocalCa, LocalCaError};
 pub use origin_ca::{OriginCa, OriginCaError};

@@ -44,7 +44,16 @@ impl AttestedPeer {
         match self.role {
             Role::Provisioner => policy.check_provisioner(&self.claims, self.key, now)?,
             Role::Keyserver => policy.check_conclave(&self.claims, now)?,
-            Role::Edge => return Err(wrong_role(self.role, "keyserver or provisioner")),
+            _ => return Err(wrong_role(self.role, "keyserver or provisioner")),
+        }
+        Ok(Admitted(self.clone()))
+    }
+
+    /// Applies the policy's `[[conclave]]` entries to a member that may draw an owner's deposit.
+    pub fn admit_to_deposit(&self, policy: &Policy, now: Time) -> Result<Admitted, Refusal> {
+        match self.role {
+            Role::Keyserver | Role::Fsserver => policy.check_conclave(&self.claims, now)?,
+            _ => return Err(wrong_role(self.role, "keyserver or fsserver")),
         }
         Ok(Admitted(self.clone()))
     }

@@ -79,7 +79,7 @@ impl Registry {
             self.verify(site, &record.file_key).ok()
         });
         let versions = before.iter().chain([&*lease.site]).filter(|site| site.version <= version);
-        let keys = versions.flat_map(|site| site.content.all_chains()).map(Chain::key_id);
+        let keys = versions.flat_map(|site| site.content.uploaded_chains()).map(Chain::key_id);
         (annex.purges, annex.exposed) = (Annex::new().purges, keys.collect());
         held::put_annex(id, &held.keys, &annex, batch);
         let replaced = |mut record: crate::managed::Managed| {

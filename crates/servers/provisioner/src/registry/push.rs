@@ -140,6 +140,7 @@ impl Registry {
             .ok_or(RegistryError::Limit("only an admitted key can hand over, to a new one"))?;
         Entry::Owner(*caller, admission.clone()).delete(&mut plan.change.batch);
         Entry::Owner(heir, admission.clone()).put(&mut plan.change.batch);
+        self.hand_over_deposits(caller, heir, &mut plan.change.batch)?;
         Ok(heir)
     }
 
@@ -315,6 +316,6 @@ fn pair(site: &VerifiedSite, known: Vec<&SiteKey>) -> Result<Vec<SiteKey>, Regis
     let key = |chain: &site::Chain| {
         known.iter().copied().find(|key| key.0.belongs_to(chain.leaf())).cloned()
     };
-    let keys: Option<Vec<_>> = site.content.all_chains().map(key).collect();
+    let keys: Option<Vec<_>> = site.content.uploaded_chains().map(key).collect();
     keys.ok_or_else(|| RegistryError::Keys(site.name.clone()))
 }

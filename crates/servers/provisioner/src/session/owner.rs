@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use channel::{Call, Request, Response};
 use notation::Domain;
+use protocol::deposit::{ListDeposits, Put};
 use protocol::feed::{Lease, Problem};
 use protocol::provisioner::{
     Await, ChangeDelegates, Fetch, Find, List, LogPage, Peers, PurgeCache, Push, ReadLog,
@@ -59,6 +60,13 @@ pub(super) async fn answer(
                 Ok(provisioner.change(move |sites| Ok((sites.push(&caller, &push)?, ()))).await?.0)
             };
             request.answer(push).await
+        }
+        Put::METHOD => request.answer(|put| provisioner.put_deposit(caller, put)).await,
+        ListDeposits::METHOD => {
+            let list = async |ListDeposits| {
+                provisioner.settle().await.map(|()| provisioner.deposits.of(&caller))
+            };
+            request.answer(list).await
         }
         Fetch::METHOD => {
             let fetch = |call| {
@@ -128,7 +136,8 @@ fn status(provisioner: &Provisioner, lease: &Lease<Held>) -> SiteStatus {
     }
     let acme = lease.secrets.managed.status(&lease.site, provisioner.clock.now());
     let holders = provisioner.conclaves.holders(provisioner, lease);
-    SiteStatus { holders, problems, acme, shared: provisioner.sharing(lease) }
+    let (shared, keyserver) = (provisioner.sharing(lease), lease.site.content.keyserver.clone());
+    SiteStatus { holders, problems, acme, shared, keyserver }
 }
 
 async fn read_log(
