@@ -7,6 +7,7 @@ mod time;
 
 use notation::Format;
 pub use role::{Role, RoleError};
+use secret::Digest;
 use serde::{Deserialize, Serialize};
 pub use time::{TimeTrust, TimeTrustError};
 
@@ -16,6 +17,8 @@ pub use time::{TimeTrust, TimeTrustError};
 pub struct Manifest {
     members: Vec<Entry>,
     time: Option<TimeTrust>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    files: Option<Digest>,
 }
 
 #[derive(Deserialize)]
@@ -23,6 +26,7 @@ pub struct Manifest {
 struct Unchecked {
     members: Vec<Entry>,
     time: Option<TimeTrust>,
+    files: Option<Digest>,
 }
 
 /// One member.
@@ -35,7 +39,7 @@ pub struct Entry {
     pub sandbox: Sandbox,
 }
 
-/// No profile lets a member run a program, look into another process, or write outside the folders
+/// Only the last profile lets a member run a program, look into another process, or write outside the folders
 /// that it was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -44,6 +48,8 @@ pub enum Sandbox {
     Networked,
     /// Has only the sockets that init hands it.
     Isolated,
+    /// Keeps its rights, to confine the programs that it starts.
+    Supervisor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -76,7 +82,7 @@ impl Manifest {
     }
 
     fn of(members: Vec<Entry>) -> Self {
-        Self { members, time: None }
+        Self { members, time: None, files: None }
     }
 
     /// A keyserver, and an edge that calls it.
@@ -90,6 +96,20 @@ impl Manifest {
     /// A keyserver alone, for the other programs on its machine.
     pub fn keyserver() -> Self {
         Self::of(vec![Entry { role: Role::Keyserver, calls: vec![], sandbox: Sandbox::Networked }])
+    }
+
+    /// The two kernel servers, and a shield that runs the programs among the files with this hash.
+    pub fn programs(files: Digest) -> Self {
+        let server = |role| Entry { role, calls: vec![], sandbox: Sandbox::Networked };
+        let calls = vec![Role::Fsserver, Role::Keyserver];
+        let shield = Entry { role: Role::Shield, calls, sandbox: Sandbox::Supervisor };
+        let members = vec![server(Role::Keyserver), server(Role::Fsserver), shield];
+        Self { files: Some(files), ..Self::of(members) }
+    }
+
+    /// Of a conclave of unmodified programs.
+    pub fn files(&self) -> Option<Digest> {
+        self.files
     }
 
     /// A provisioner alone.
@@ -145,8 +165,8 @@ impl Manifest {
 impl TryFrom<Unchecked> for Manifest {
     type Error = ManifestError;
 
-    fn try_from(Unchecked { members, time }: Unchecked) -> Result<Self, ManifestError> {
-        Ok(Self { time, ..Self::new(members)? })
+    fn try_from(Unchecked { members, time, files }: Unchecked) -> Result<Self, ManifestError> {
+        Ok(Self { time, files, ..Self::new(members)? })
     }
 }
 

@@ -8,6 +8,7 @@
 mod attested;
 mod line;
 mod local;
+mod post;
 mod memory;
 mod rpc;
 pub mod unix;
@@ -18,7 +19,9 @@ pub use attested::peer::{Admitted, AttestedPeer, OwnerPeer, Peer};
 pub use attested::session::{Nonce, Proof, Session};
 pub use attested::tls::AttestedStream;
 pub use line::{Line, Message, Route, Routing, RoutingError};
+pub use attested::link::{accept_link, dial_link};
 pub use local::LocalStream;
+pub use post::{Post, Sender};
 pub use memory::SharedMemory;
 pub use rpc::client::{CallError, Client};
 pub use rpc::server::{Request, Response, serve};

@@ -28,6 +28,11 @@ impl LocalStream {
         Ok(Self { socket: Arc::new(socket), readable: None, full: None })
     }
 
+    /// For a link that carries letters in place of calls.
+    pub fn into_socket(self) -> io::Result<UnixStream> {
+        self.socket.try_clone()
+    }
+
     pub fn pair() -> io::Result<(Self, Self)> {
         let (one, other) = UnixStream::pair()?;
         Ok((Self::new(one)?, Self::new(other)?))

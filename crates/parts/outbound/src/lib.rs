@@ -29,5 +29,5 @@ mod tests;
 pub use body::ResponseBody;
 pub use error::{BoxError, Error, SetupError};
 pub use origin::{HealthCheck, Origin, Reach, Scheme, Settings, Timeouts};
-pub use tls::{Handshake, Identity};
+pub use tls::{Dialler, Handshake, Identity};
 pub use upstream::Upstream;

@@ -19,7 +19,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::socket::Socket;
-use crate::{Error, Settings, SetupError};
+use crate::{Error, SetupError};
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
@@ -45,6 +45,31 @@ pub(crate) struct Connector {
     identity: Option<Arc<dyn Identity>>,
 }
 
+/// Starts TLS to a server of any protocol, with the checks that an origin gets.
+pub struct Dialler(Connector);
+
+impl Dialler {
+    /// With no `ca`, the roots that are built in.
+    pub fn new(
+        name: ServerName<'static>,
+        ca: &[Certificate],
+        identity: Option<Arc<dyn Identity>>,
+        clock: &Clock,
+    ) -> Result<Self, SetupError> {
+        Ok(Self(Trust::new(ca, &identity, clock)?.connector(&name, b"")))
+    }
+
+    pub async fn connect(&self, tcp: tokio::net::TcpStream) -> Result<TlsStream<Socket>, Error> {
+        self.0.connect(Socket(tcp)).await
+    }
+}
+
+impl fmt::Debug for Dialler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dialler").finish_non_exhaustive()
+    }
+}
+
 impl Connector {
     pub(crate) async fn connect(&self, tcp: Socket) -> Result<TlsStream<Socket>, Error> {
         let handshake = TlsConnector::from(self.config.clone()).connect(self.name.clone(), tcp);
@@ -65,8 +90,11 @@ pub(crate) struct Trust {
 }
 
 impl Trust {
-    pub(crate) fn new(settings: &Settings, clock: &Clock) -> Result<Arc<Self>, SetupError> {
-        let Settings { ca, identity, .. } = settings;
+    pub(crate) fn new(
+        ca: &[Certificate],
+        identity: &Option<Arc<dyn Identity>>,
+        clock: &Clock,
+    ) -> Result<Arc<Self>, SetupError> {
         let mut own = RootCertStore::empty();
         for certificate in ca {
             own.add(certificate.der()).or(Err(SetupError::Ca))?;
@@ -104,7 +132,7 @@ impl Trust {
             ))),
             None => builder.with_no_client_auth(),
         };
-        config.alpn_protocols = vec![protocol.to_vec()];
+        config.alpn_protocols = Vec::from_iter((!protocol.is_empty()).then(|| protocol.to_vec()));
         config.resumption = Resumption::in_memory_sessions(16);
         Connector { config: Arc::new(config), name: name.clone(), identity: self.identity.clone() }
     }

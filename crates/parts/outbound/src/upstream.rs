@@ -64,7 +64,7 @@ impl Upstream {
         if !(1..=MAX_ORIGINS).contains(&origins.len()) {
             return Err(SetupError::Count);
         }
-        let trust = tls::Trust::new(settings, clock)?;
+        let trust = tls::Trust::new(&settings.ca, &settings.identity, clock)?;
         let (mut endpoints, mut probes) = (Vec::new(), Vec::new());
         for (index, origin) in origins.iter().enumerate() {
             let endpoint = Arc::new(Endpoint::new(origin, &trust, settings.reach.clone())?);

@@ -169,6 +169,17 @@ const DEADLINE: Duration = Duration::from_secs(15);
 const PATIENCE: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(200);
 
+impl DrawError {
+    /// Whether nobody answered, so that asking again may help.
+    pub fn is_outage(&self) -> bool {
+        use channel::HandshakeError::{Deadline, Io};
+        matches!(
+            self,
+            Self::Dial(DialError::Unreachable(..) | DialError::Handshake(_, Io(_) | Deadline))
+        )
+    }
+}
+
 impl Drawer {
     /// Takes the secret from the first replica that gives it. The host may choose the addresses,
     /// since only a provisioner that the owner's policy accepts is believed.

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use channel::{Post};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use manifest::Role;
@@ -14,7 +15,6 @@ use tokio::sync::mpsc;
 
 use crate::Setup;
 use crate::message::ToParent;
-use crate::post::Post;
 use crate::supervise::{Members, Seat};
 
 #[derive(Default)]

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use channel::{Post, Sender};
 use futures_util::future::join_all;
 use manifest::{Manifest, Role};
 use platform::Choice;
@@ -13,7 +14,6 @@ use tee::Platform;
 
 use crate::extras::Chores;
 use crate::message::{FromParent, NO_ROLE, ToParent};
-use crate::post::{Post, Sender};
 use crate::process::{enter, log};
 use crate::supervise::{Members, Seat};
 use crate::{Setup, identity, randomness};

@@ -10,7 +10,6 @@ mod member;
 mod message;
 mod names;
 mod parent;
-mod post;
 mod process;
 mod randomness;
 mod sandbox;

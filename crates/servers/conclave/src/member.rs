@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use channel::{Attester, CallError, Client, LocalStream};
+use channel::{Attester, CallError, Client, LocalStream, Post, Sender};
 use futures_util::future::BoxFuture;
 use manifest::{Manifest, Role, TimeTrust};
 use notation::printable;
@@ -21,7 +21,6 @@ use tokio::runtime::{self, Runtime};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, ToMember};
-use crate::post::{Post, Sender};
 use crate::process::{enter, log};
 use crate::{Setup, names, sandbox};
 

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use channel::{Call, Client};
+use channel::{Call, Client, Post};
 use manifest::{Role, Sandbox};
 use notation::resolver;
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,6 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::message::ToMember;
-use crate::post::Post;
 use crate::process::spawn;
 use crate::sandbox;
 

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use channel::{Post};
 use manifest::{Manifest, Role};
 use platform::Choice;
 use secret::Digest;
@@ -14,7 +15,6 @@ use tokio::sync::watch;
 
 use crate::Setup;
 use crate::message::{FromParent, NO_ROLE, ToParent};
-use crate::post::Post;
 use crate::process::{log, spawn};
 use crate::setup::Packed;
 

@@ -8,10 +8,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
+use channel::{Post, Sender};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use tokio::process::{Child, Command};
 
-use crate::post::{Post, Sender};
 
 /// Runs `phoenix internal ARGUMENTS` with no environment, and a socket as its standard input.
 pub(crate) fn spawn(arguments: &[&str]) -> io::Result<(Child, Post)> {

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use channel::{Attester, Call, LocalStream, PlatformAttester, Request, Response, serve};
+use channel::{Attester, Call, LocalStream, PlatformAttester, Request, Response, serve, Post};
 use manifest::{Entry, Manifest, Role};
 use notation::printable;
 use tee::Platform;
@@ -18,7 +18,6 @@ use crate::Setup;
 use crate::extras::Extras;
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, SealingKey, ToMember};
 use crate::names::{self, LookUp};
-use crate::post::Post;
 use crate::process::{log, spawn};
 
 pub(crate) struct Members {

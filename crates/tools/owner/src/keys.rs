@@ -54,6 +54,11 @@ impl OwnerKeys {
         Some(Keys::new(acme, account, draft.acme_secrets.clone()))
     }
 
+    /// It never leaves this machine. The keys of consoles, images and links derive from it.
+    pub fn conclave_root(&self) -> Key {
+        self.secret.derive("phoenix conclaves", &[])
+    }
+
     /// It never leaves this machine. Each deposit's keys derive from it.
     pub(crate) fn deposit_root(&self) -> Key {
         self.secret.derive("phoenix deposits", &[])

@@ -35,6 +35,8 @@ pub enum HandshakeError {
     RefusedByPeer(String),
     #[error("the peer's identity is {0}, which is not the pinned one")]
     NotPinned(PublicKey),
+    #[error("the peer is another owner's conclave")]
+    Foreign,
     #[error("cannot get evidence: {0}")]
     Attester(String),
     #[error("cannot judge the peer's evidence: {0}")]
@@ -115,7 +117,7 @@ pub async fn dial_pinned(
     Ok(dial_judging(stream, own, Role::Keyserver, judge, clock).await?.0)
 }
 
-async fn dial_judging<P>(
+pub(super) async fn dial_judging<P>(
     stream: impl Stream,
     own: &Credential,
     role: Role,
@@ -136,9 +138,20 @@ pub async fn accept(
     own: &Credential,
     clock: &Clock,
 ) -> Result<(AttestedStream, Peer), HandshakeError> {
+    let roles = [Role::Keyserver, Role::Provisioner, Role::Fsserver];
+    accept_judging(stream, own, &roles, Ok, clock).await
+}
+
+pub(super) async fn accept_judging<P>(
+    stream: impl Stream,
+    own: &Credential,
+    roles: &[Role],
+    judge: impl FnOnce(Peer) -> Result<P, HandshakeError>,
+    clock: &Clock,
+) -> Result<(AttestedStream, P), HandshakeError> {
     let handshake = async {
         let mut stream = AttestedStream::start(stream, Side::Listener, clock).await?;
-        let peer = prove_first(&mut stream, own, clock).await;
+        let peer = prove_first(&mut stream, own, roles, judge, clock).await;
         conclude(stream, peer).await
     };
     timeout(DEADLINE, handshake).await.map_err(|_| HandshakeError::Deadline)?
@@ -164,23 +177,20 @@ async fn prove_second<P>(
     }
 }
 
-async fn prove_first(
+async fn prove_first<P>(
     stream: &mut AttestedStream,
     own: &Credential,
+    roles: &[Role],
+    judge: impl FnOnce(Peer) -> Result<P, HandshakeError>,
     clock: &Clock,
-) -> Result<Peer, HandshakeError> {
+) -> Result<P, HandshakeError> {
     let theirs = Message::receive(stream).await?.challenge()?;
     let (ours, proof) = (Nonce::generate(), stream.session().prove(own, &theirs).await?);
     // In one write, or the second would wait for a delayed acknowledgement of the first.
     let messages = [Message::Challenge(ours), Message::Proof(proof.into())];
     write(stream, &messages.map(Message::encode).concat()).await?;
     let proof = Message::receive(stream).await?.proof()?;
-    let peer = stream.session().verify(
-        &proof,
-        &ours,
-        &[Role::Keyserver, Role::Provisioner, Role::Fsserver],
-        clock.spend()?,
-    )?;
+    let peer = judge(stream.session().verify(&proof, &ours, roles, clock.spend()?)?)?;
     Message::Accepted.send(stream).await?;
     Ok(peer)
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod credential;
 pub(crate) mod handshake;
+pub(crate) mod link;
 pub(crate) mod peer;
 pub(crate) mod session;
 #[cfg(test)]

@@ -171,7 +171,7 @@ pub fn read_each<T, E: fmt::Display>(
 }
 
 /// The leaf, then each issuer that `pool` has, in order (RFC 8446, 4.4.2).
-fn with_issuers(leaf: &Certificate, pool: &[Certificate]) -> Vec<Certificate> {
+pub fn with_issuers(leaf: &Certificate, pool: &[Certificate]) -> Vec<Certificate> {
     let mut chain = vec![leaf.clone()];
     let mut next = 0;
     while let Some(subject) = chain.get(next).cloned() {

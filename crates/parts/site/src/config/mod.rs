@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
-pub use certificates::read_each;
+pub use certificates::{read_each, with_issuers};
 use clock::Time;
 use notation::{ConfigError, ConfigFile, Domain, List, Period, Size, Spanned};
 use serde::Deserialize;

@@ -21,6 +21,9 @@ pub fn sandbox_support() -> (bool, bool) {
 
 /// Confines this thread and those that it starts. What the kernel lacks is said, and skipped.
 pub(crate) fn enter(role: Role, profile: Sandbox, folders: &[PathBuf]) -> io::Result<()> {
+    if profile == Sandbox::Supervisor {
+        return Ok(());
+    }
     if !files::confine(profile, folders)? {
         log(format_args!("Landlock is not available, so the {role}'s files are not confined"));
     }

@@ -1,4 +1,4 @@
-//! Letters between a process and its child: messages with descriptors enclosed.
+//! Letters between two processes on one host: messages with descriptors enclosed.
 //!
 //! A letter is its length and its number of descriptors in 4 bytes each, the message, and then
 //! one byte for each batch of descriptors.
@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net;
 
-use channel::unix::{MOST_DESCRIPTORS, receive_with, send_with};
+
 use notation::{Format, Size};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,9 +16,11 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use zeroize::Zeroizing;
 
+use crate::unix::{MOST_DESCRIPTORS, receive_with, send_with};
+
 /// Dropping a `send` or a `receive` halfway spoils the socket, so each runs in a loop of its own.
 #[derive(Debug)]
-pub(crate) struct Post {
+pub struct Post {
     socket: UnixStream,
     sending: Mutex<()>,
     from: Sender,
@@ -26,20 +28,22 @@ pub(crate) struct Post {
 
 /// Who is at the other end, which decides how much it may send.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Sender {
+pub enum Sender {
     Parent,
     Child,
+    /// Another member, or a process that is trusted as far.
+    Peer,
 }
 
 const FORMAT: Format = Format::new("letter", 1);
 
 impl Post {
-    pub(crate) fn new(socket: net::UnixStream, from: Sender) -> io::Result<Self> {
+    pub fn new(socket: net::UnixStream, from: Sender) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self { socket: UnixStream::from_std(socket)?, sending: Mutex::new(()), from })
     }
 
-    pub(crate) async fn send(
+    pub async fn send(
         &self,
         message: &impl Serialize,
         enclosed: &[BorrowedFd<'_>],
@@ -61,7 +65,7 @@ impl Post {
         sent.await.inspect_err(|_| self.hang_up())
     }
 
-    pub(crate) async fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+    pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
         let (mut header, mut enclosed) = ([[0; 4]; 2], Vec::new());
         // Descriptors that come where none are expected are closed.
         self.read(header.as_flattened_mut(), &mut Vec::new()).await?;
@@ -69,6 +73,7 @@ impl Post {
         let (limit, most) = match self.from {
             Sender::Parent => (Size::mib(64), 16_384),
             Sender::Child => (Size::kib(128), 0),
+            Sender::Peer => (Size::mib(8), 1),
         };
         if length > limit.as_usize() || count > most {
             let cause = format!("a letter may have at most {limit} and {most} sockets");
@@ -87,7 +92,7 @@ impl Post {
     }
 
     /// The other end sees the end of the stream, and can still send.
-    pub(crate) fn hang_up(&self) {
+    pub fn hang_up(&self) {
         _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
     }
 
