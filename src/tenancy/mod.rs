@@ -133,7 +133,9 @@ impl Tenants {
         let keyservers = self.owners.iter().map(|(&owner, placement)| {
             let join =
                 protocol::fleet::Join { scope: Scope::Owner(owner), ..self.keyserver.join.clone() };
-            (owner, placement, keyserver::Settings { sources: placement.sources.clone(), join })
+            let sources = placement.sources.clone();
+            let networks = self.settings.origin_networks.as_deref().map(<[_]>::to_vec);
+            (owner, placement, keyserver::Settings { sources, join, networks })
         });
         let (host, front) = (&self.host, &mut self.front);
         if let Some(conclaves) = &mut self.conclaves {

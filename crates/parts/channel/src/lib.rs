@@ -8,21 +8,21 @@
 mod attested;
 mod line;
 mod local;
-mod post;
 mod memory;
+mod post;
 mod rpc;
 pub mod unix;
 
 pub use attested::credential::{Attester, Credential, PlatformAttester};
 pub use attested::handshake::{HandshakeError, accept, dial, dial_keyserver, dial_pinned};
+pub use attested::link::{accept_link, dial_link};
 pub use attested::peer::{Admitted, AttestedPeer, OwnerPeer, Peer};
 pub use attested::session::{Nonce, Proof, Session};
 pub use attested::tls::AttestedStream;
 pub use line::{Line, Message, Route, Routing, RoutingError};
-pub use attested::link::{accept_link, dial_link};
 pub use local::LocalStream;
-pub use post::{Post, Sender};
 pub use memory::SharedMemory;
+pub use post::{Post, Sender};
 pub use rpc::client::{CallError, Client};
 pub use rpc::server::{Request, Response, serve};
 pub use rpc::wire::LinkError;

@@ -7,7 +7,6 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net;
 
-
 use notation::{Format, Size};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

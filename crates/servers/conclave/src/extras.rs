@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use channel::{Post};
+use channel::Post;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use manifest::Role;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use channel::{Post};
+use channel::Post;
 use manifest::{Manifest, Role};
 use platform::Choice;
 use secret::Digest;

@@ -12,7 +12,6 @@ use channel::{Post, Sender};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use tokio::process::{Child, Command};
 
-
 /// Runs `phoenix internal ARGUMENTS` with no environment, and a socket as its standard input.
 pub(crate) fn spawn(arguments: &[&str]) -> io::Result<(Child, Post)> {
     let (ours, theirs) = UnixStream::pair()?;

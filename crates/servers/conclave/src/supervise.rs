@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use channel::{Attester, Call, LocalStream, PlatformAttester, Request, Response, serve, Post};
+use channel::{Attester, Call, LocalStream, PlatformAttester, Post, Request, Response, serve};
 use manifest::{Entry, Manifest, Role};
 use notation::printable;
 use tee::Platform;

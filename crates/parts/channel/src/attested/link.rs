@@ -33,7 +33,12 @@ pub async fn accept_link(
     Ok(accept_judging(stream, own, &[Role::Shield], judge, clock).await?.0)
 }
 
-fn judge(peer: &Peer, own: &Credential, policy: &Policy, clock: &Clock) -> Result<(), HandshakeError> {
+fn judge(
+    peer: &Peer,
+    own: &Credential,
+    policy: &Policy,
+    clock: &Clock,
+) -> Result<(), HandshakeError> {
     let (Peer::Attested(peer), Credential::Attested { key: Some(ours), .. }) = (peer, own) else {
         return Err(HandshakeError::Foreign);
     };
