@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
     check, doctor, edge, evidence, fleet, key, keyserver, owner, provisioner, server, site,
-    timeserver, trust, up, verify, waf,
+    timeserver, trust, up, verify, volume, waf,
 };
 use failure::Failure;
 use state::{Keeper, State};
@@ -66,6 +66,9 @@ enum Command {
     Keyserver(keyserver::Arguments),
     /// A keyserver's keys
     Key(key::Arguments),
+    /// Keep files in a folder of a host that is not trusted
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
     /// Say what this machine offers, and what is missing
@@ -90,6 +93,7 @@ fn main() -> ExitCode {
         Command::Edge(_) => Keeper::Edge,
         Command::Keyserver(_) => Keeper::Keyserver,
         Command::Key(arguments) => arguments.keeper(),
+        Command::Volume(_) => Keeper::Volume,
         Command::Owner(command) => command.keeper(),
         Command::Site(_) | Command::Fleet(_) | Command::Trust(_) => Keeper::Owner,
         _ => Keeper::Up,
@@ -112,6 +116,9 @@ fn main() -> ExitCode {
             state().and_then(|state| block_on(keyserver::run(arguments, state)))
         }
         Command::Key(arguments) => state().and_then(|state| block_on(key::run(arguments, &state))),
+        Command::Volume(command) => {
+            state().and_then(|state| block_on(volume::run(command, &state)))
+        }
         Command::Verify(arguments) => block_on(verify::run(arguments)),
         Command::Timeserver(arguments) => {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))

@@ -21,6 +21,7 @@ pub(crate) enum Keeper {
     Provisioner,
     Edge,
     Keyserver,
+    Volume,
     /// The folder that `owner init` made, or else that of `up`.
     Owner,
     NewOwner,
@@ -40,6 +41,7 @@ impl State {
             Keeper::Provisioner => base.join("provisioner"),
             Keeper::Edge => base.join("edge"),
             Keeper::Keyserver => base.join("keyserver"),
+            Keeper::Volume => base.join("volume"),
         };
         let folder = named.or(base.map(default));
         let folder = folder.and_then(|folder| std::path::absolute(folder).ok());

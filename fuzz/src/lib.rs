@@ -6,6 +6,7 @@ pub mod config;
 pub mod dns_reply;
 pub mod domain;
 pub mod evidence;
+pub mod file_system;
 pub mod frame;
 pub mod intel_quote;
 pub mod key_file;
@@ -57,6 +58,7 @@ targets! {
     dns_reply,
     domain,
     evidence,
+    file_system,
     frame,
     intel_quote,
     key_file,

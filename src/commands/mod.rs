@@ -15,4 +15,5 @@ pub(crate) mod timeserver;
 pub(crate) mod trust;
 pub(crate) mod up;
 pub(crate) mod verify;
+pub(crate) mod volume;
 pub(crate) mod waf;

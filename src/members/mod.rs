@@ -1,6 +1,8 @@
 //! The processes of a conclave. Each module joins one server crate to what init gives it.
 
 mod edge;
+pub(crate) mod fsclient;
+pub(crate) mod fsserver;
 mod keyserver;
 mod lone_keyserver;
 mod provisioner;
@@ -49,7 +51,8 @@ pub(crate) fn run(process: Process) -> ExitCode {
             Role::Keyserver => crate::block_on(keyserver::run(member)),
             Role::Provisioner => crate::block_on(provisioner::run(member)),
             Role::Memserver | Role::Shield => Err(Failure::new("this build has no such member")),
-            Role::Fsserver | Role::Fsclient => Err(Failure::new("this build has no such member")),
+            Role::Fsserver => crate::block_on(fsserver::run(member)),
+            Role::Fsclient => crate::block_on(fsclient::run(member)),
         }),
     }
 }

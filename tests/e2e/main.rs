@@ -40,4 +40,5 @@ mod time;
 mod tls;
 mod trust;
 mod verify;
+mod volumes;
 mod wordpress;

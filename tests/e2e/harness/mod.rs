@@ -13,6 +13,7 @@ mod phoenix;
 mod process;
 mod search;
 mod setup;
+mod volume;
 mod wire;
 
 pub use client::{Client, Connection, Http, Request};
@@ -27,6 +28,7 @@ pub use phoenix::Phoenix;
 pub use process::{Finished, Process, run};
 pub use search::{Haystack, files_under};
 pub use setup::{Setup, site};
+pub use volume::{Mounted, Unmount, Volume};
 pub use wire::{Message, Wire};
 
 /// Bytes in which no stretch repeats, so that a lost or swapped piece shows.

@@ -1,0 +1,126 @@
+//! From a folder on the host, and what the state folder knows of it, to an open disk.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use disk::{Anchor, Disk, FolderAnchor, HostFile, Io, Label, Options, Protection};
+use notation::{Format, Size, file};
+use secret::Digest;
+use serde::{Deserialize, Serialize};
+
+use super::orders::{Open, Purpose};
+use crate::failure::Failure;
+
+/// Which volume belongs in a folder. Without this the host could put another of the same user's
+/// volumes in its place.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Resident {
+    Volume(Label),
+    Image(Digest),
+}
+
+/// The part of the state folder that the fsserver may use.
+pub(crate) const VOLUMES: &str = "volumes";
+const RESIDENT: Format = Format::new("record of a volume's place", 1);
+
+impl Open {
+    /// Also gives the protection of what is in the folder, which an ephemeral disk does not show.
+    pub(super) fn disk(&self) -> Result<(Disk, Protection), Failure> {
+        let (folder, options) = (Path::new(&self.folder), Options::default());
+        let host = match self.purpose {
+            Purpose::Create { blocks, protection } => {
+                let (host, label) = (HostFile::create(folder, self.io)?, Label::new(protection));
+                let disk =
+                    Disk::create(Box::new(host), self.anchor(&label)?, label, blocks, &options)?;
+                return self.remember(Resident::Volume(label)).map(|()| (disk, protection));
+            }
+            Purpose::Draft { blocks } => {
+                let scratch = Box::new(HostFile::scratch(folder, self.io)?);
+                return Ok((Disk::ephemeral(scratch, blocks, &options)?, Protection::Verity));
+            }
+            _ => self.host(HostFile::open_read_only)?,
+        };
+        let (label, expected) = (Label::read(&host)?, self.recall()?);
+        let is_accepted = self.purpose == Purpose::Accept;
+        let found = match (self.root, expected, label.protection == Protection::Verity) {
+            (Some(root), ..) => Resident::Image(root),
+            (None, Some(image @ Resident::Image(_)), true) => image,
+            (None, _, true) => {
+                return Err(Failure::new(
+                    "this read-only volume is not known here; give its root with --root",
+                ));
+            }
+            (None, Some(other), false) if other != Resident::Volume(label) && !is_accepted => {
+                return Err(Failure::new(
+                    "another volume has taken the place of the one that was here; \
+                     if you put it there, run `phoenix volume accept`",
+                ));
+            }
+            (None, _, false) => Resident::Volume(label),
+        };
+        let mut disk = match (found, self.purpose) {
+            (Resident::Image(root), _) => Disk::open_image(Box::new(host), root, &options)?,
+            (_, Purpose::Read | Purpose::Ephemeral) => {
+                Disk::open_read_only(Box::new(host), self.anchor(&label)?, &options)?
+            }
+            _ => {
+                drop(host);
+                let open = if is_accepted { Disk::accept } else { Disk::open };
+                open(Box::new(self.host(HostFile::open)?), self.anchor(&label)?, &options)?
+            }
+        };
+        if expected.is_none() || is_accepted {
+            self.remember(found)?;
+        }
+        if self.purpose == Purpose::Ephemeral {
+            disk = disk.into_ephemeral(Box::new(HostFile::scratch(&self.volumes(), self.io)?))?;
+        }
+        Ok((disk, label.protection))
+    }
+
+    /// Writes a draft into the folder, and remembers its root.
+    pub(super) fn export(&self, draft: &Disk) -> Result<Digest, Failure> {
+        let root = draft.export(Box::new(HostFile::create(Path::new(&self.folder), self.io)?))?;
+        self.remember(Resident::Image(root)).map(|()| root)
+    }
+
+    /// `umount` returns before the last server has closed the volume, so this waits up to 2 s.
+    fn host(&self, open: fn(&Path, Io) -> disk::Result<HostFile>) -> disk::Result<HostFile> {
+        for _ in 0..40 {
+            match open(Path::new(&self.folder), self.io) {
+                Err(disk::Error::InUse) => std::thread::sleep(Duration::from_millis(50)),
+                opened => return opened,
+            }
+        }
+        Err(disk::Error::InUse)
+    }
+
+    fn anchor(&self, label: &Label) -> Result<Box<dyn Anchor>, Failure> {
+        let state = Path::new(&self.state);
+        Ok(Box::new(match self.purpose {
+            Purpose::Create { .. } => FolderAnchor::create(state, label.id)?,
+            _ => FolderAnchor::open(state, label.id)?,
+        }))
+    }
+
+    fn remember(&self, resident: Resident) -> Result<(), Failure> {
+        Ok(file::replace(&self.place(), &RESIDENT.encode(&resident), file::Readers::User)?)
+    }
+
+    fn recall(&self) -> Result<Option<Resident>, Failure> {
+        match file::read(&self.place(), Size::kib(1)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => Ok(Some(RESIDENT.decode(&read?)?)),
+        }
+    }
+
+    fn place(&self) -> PathBuf {
+        self.volumes().join(format!("{}.place", Digest::of(self.folder.as_bytes())))
+    }
+
+    fn volumes(&self) -> PathBuf {
+        Path::new(&self.state).join(VOLUMES)
+    }
+}
