@@ -69,6 +69,8 @@ enum Command {
     /// Keep files in a folder of a host that is not trusted
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Keep locks and shared memory for the programs on this machine
+    Memserver(commands::memserver::Arguments),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
     /// Say what this machine offers, and what is missing
@@ -94,6 +96,7 @@ fn main() -> ExitCode {
         Command::Keyserver(_) => Keeper::Keyserver,
         Command::Key(arguments) => arguments.keeper(),
         Command::Volume(_) => Keeper::Volume,
+        Command::Memserver(_) => Keeper::Memserver,
         Command::Owner(command) => command.keeper(),
         Command::Site(_) | Command::Fleet(_) | Command::Trust(_) => Keeper::Owner,
         _ => Keeper::Up,
@@ -120,6 +123,9 @@ fn main() -> ExitCode {
             state().and_then(|state| block_on(volume::run(command, &state)))
         }
         Command::Verify(arguments) => block_on(verify::run(arguments)),
+        Command::Memserver(arguments) => {
+            state().and_then(|state| block_on(commands::memserver::run(arguments, state)))
+        }
         Command::Timeserver(arguments) => {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))
         }

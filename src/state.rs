@@ -22,6 +22,7 @@ pub(crate) enum Keeper {
     Edge,
     Keyserver,
     Volume,
+    Memserver,
     /// The folder that `owner init` made, or else that of `up`.
     Owner,
     NewOwner,
@@ -42,6 +43,7 @@ impl State {
             Keeper::Edge => base.join("edge"),
             Keeper::Keyserver => base.join("keyserver"),
             Keeper::Volume => base.join("volume"),
+            Keeper::Memserver => base.join("memserver"),
         };
         let folder = named.or(base.map(default));
         let folder = folder.and_then(|folder| std::path::absolute(folder).ok());

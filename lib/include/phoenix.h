@@ -131,6 +131,59 @@ phoenix_status phoenix_key_to_stub(
     size_t *pem_length);
 
 // -------------------------------------------------------------------------------------------------
+// Named locks and shared memory, from a memserver. A handle is for one thread at a time. A forked
+// child may go on using it, but does not inherit its lock.
+
+// As a timeout: for as long as the lock's holder lives.
+#define PHOENIX_FOREVER 0xffffffff
+
+typedef struct phoenix_segment phoenix_segment;
+
+// The first handle to `name` makes the segment, full of zeros, and it lasts until the last one is
+// closed. `memserver` is its state folder or its socket. With a `size` of 0 it is only a lock.
+// `form` is "vericrypt", "vericrypt-basic" or "crypt". All handles must agree on size and form.
+phoenix_status phoenix_segment_open(
+    const char *memserver,
+    const char *name,
+    size_t size,
+    const char *form,
+    phoenix_segment **out);
+
+// Takes NULL too. If it holds the lock, its changes are discarded. Its mapping ends.
+void phoenix_segment_close(phoenix_segment *segment);
+
+// How the handle calls the memserver: "auto", which is the default, "socket" or "ring".
+phoenix_status phoenix_segment_set_calls(phoenix_segment *segment, const char *calls);
+
+// Gives the address of this handle's copy, which is aligned to a page and never moves. Use it only
+// while you hold the lock. From now on each unlock compares the whole copy to find the changes, so
+// a large segment is quicker by offset.
+phoenix_status phoenix_segment_map(phoenix_segment *segment, void **out);
+
+// Waiters are served in order. A `timeout_ms` of 0 takes the lock only if it is free.
+phoenix_status phoenix_segment_lock(phoenix_segment *segment, uint32_t timeout_ms);
+
+// Publishes all changes or none, and gives up the lock either way.
+phoenix_status phoenix_segment_unlock(phoenix_segment *segment);
+
+// Gives up the lock and discards the changes, as the death of the process would.
+phoenix_status phoenix_segment_abandon(phoenix_segment *segment);
+
+// Copies exactly `length` bytes. It needs the lock, and keeps it even if it fails.
+phoenix_status phoenix_segment_read(
+    phoenix_segment *segment,
+    size_t offset,
+    void *into,
+    size_t length);
+
+// It needs the lock, and keeps it even if it fails.
+phoenix_status phoenix_segment_write(
+    phoenix_segment *segment,
+    size_t offset,
+    const void *bytes,
+    size_t length);
+
+// -------------------------------------------------------------------------------------------------
 // One side of a TLS 1.2 connection with ECDHE and AES-GCM. The key exchange, the PRF and the records
 // happen in the keyserver, so the caller never has a session key. examples/tls12/server.c shows the
 // order of the calls.

@@ -7,6 +7,7 @@ pub(crate) mod evidence;
 pub(crate) mod fleet;
 pub(crate) mod key;
 pub(crate) mod keyserver;
+pub(crate) mod memserver;
 pub(crate) mod owner;
 pub(crate) mod provisioner;
 pub(crate) mod server;

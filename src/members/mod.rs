@@ -5,6 +5,7 @@ pub(crate) mod fsclient;
 pub(crate) mod fsserver;
 mod keyserver;
 mod lone_keyserver;
+mod memserver;
 mod provisioner;
 mod time;
 
@@ -50,9 +51,10 @@ pub(crate) fn run(process: Process) -> ExitCode {
             }
             Role::Keyserver => crate::block_on(keyserver::run(member)),
             Role::Provisioner => crate::block_on(provisioner::run(member)),
-            Role::Memserver | Role::Shield => Err(Failure::new("this build has no such member")),
             Role::Fsserver => crate::block_on(fsserver::run(member)),
             Role::Fsclient => crate::block_on(fsclient::run(member)),
+            Role::Memserver => crate::block_on(memserver::run(member)),
+            Role::Shield => Err(Failure::new("this build has no such member")),
         }),
     }
 }

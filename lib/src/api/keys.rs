@@ -208,7 +208,7 @@ impl PublicKey {
 }
 
 /// Absolute, because a daemon leaves its folder.
-unsafe fn path_from(path: *const c_char) -> Result<PathBuf> {
+pub(super) unsafe fn path_from(path: *const c_char) -> Result<PathBuf> {
     // SAFETY: the caller's promise.
     let path = OsStr::from_bytes(unsafe { boundary::c_string(path, "path") }?.to_bytes());
     path::absolute(path).map_err(|cause| Error::invalid(format_args!("`path`: {cause}")))

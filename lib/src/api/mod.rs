@@ -5,5 +5,6 @@
 //! - an output's length holds its buffer's size on entry, and the bytes written on return.
 
 pub mod keys;
+pub mod segments;
 pub mod sessions;
 pub mod status;

@@ -59,7 +59,8 @@ pub unsafe extern "C" fn phoenix_segment_set_calls(
 ) -> Status {
     guard(|| {
         // SAFETY: the header's rules.
-        let (it, calls) = unsafe { (borrow_mut(segment, "segment")?, boundary::text(calls, "calls")?) };
+        let (it, calls) =
+            unsafe { (borrow_mut(segment, "segment")?, boundary::text(calls, "calls")?) };
         it.handle.set_routing(calls.parse().map_err(Error::invalid)?);
         Ok(())
     })
@@ -69,7 +70,10 @@ pub unsafe extern "C" fn phoenix_segment_set_calls(
 /// while you hold the lock. From now on each unlock compares the whole copy to find the changes, so
 /// a large segment is quicker by offset.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn phoenix_segment_map(segment: *mut Segment, out: *mut *mut c_void) -> Status {
+pub unsafe extern "C" fn phoenix_segment_map(
+    segment: *mut Segment,
+    out: *mut *mut c_void,
+) -> Status {
     guard(|| {
         // SAFETY: the header's rules.
         let (it, out) = unsafe { (borrow_mut(segment, "segment")?, borrow_mut(out, "out")?) };

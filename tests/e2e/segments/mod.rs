@@ -10,7 +10,7 @@ use segment::{Error, Form, Options, Segment};
 
 use crate::harness::{Library, Phoenix, Setup, run};
 
-fn memserver(setup: &Setup, flags: &[&str]) -> Phoenix {
+pub(crate) fn memserver(setup: &Setup, flags: &[&str]) -> Phoenix {
     let command = setup.command(&[&["memserver", "--state", "state"], flags].concat());
     let memserver = Phoenix::spawn(setup, command);
     memserver.line_after("phoenix: ready on ");

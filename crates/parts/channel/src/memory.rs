@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::null_mut;
 use std::slice;
 use std::sync::OnceLock;
@@ -19,7 +19,6 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mun
 /// It is reached only as atomic words, so each value is copied once and can then be checked.
 #[derive(Debug)]
 pub struct SharedMemory {
-    file: OwnedFd,
     start: *mut c_void,
     words: usize,
 }
@@ -33,17 +32,17 @@ const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 impl SharedMemory {
-    /// All zero. `name` shows in `/proc`.
-    pub fn create(name: &str, words: usize) -> io::Result<Self> {
+    /// A file of zeros, for both sides to [`map`](Self::map). `name` shows in `/proc`.
+    pub fn create(name: &str, words: usize) -> io::Result<OwnedFd> {
         let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, words as u64 * 8)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Self::adopt(file, words)
+        Ok(file)
     }
 
-    /// Maps what a peer made. It refuses a file that could shrink or run out of huge pages, since
+    /// Refuses a file that could shrink or run out of huge pages, since
     /// touching that would raise SIGBUS.
-    pub fn adopt(file: OwnedFd, words: usize) -> io::Result<Self> {
+    pub fn map(file: impl AsFd, words: usize) -> io::Result<Self> {
         let is_safe = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
             && fstatfs(&file)?.f_type == TMPFS_MAGIC
             && usize::try_from(fstat(&file)?.st_size).ok() == words.checked_mul(8);
@@ -52,7 +51,7 @@ impl SharedMemory {
         }
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let start = unsafe { mmap(null_mut(), words * 8, ACCESS, MapFlags::SHARED, &file, 0) }?;
-        Ok(Self { file, start, words })
+        Ok(Self { start, words })
     }
 
     pub fn words(&self) -> &[AtomicU64] {
@@ -64,12 +63,6 @@ impl SharedMemory {
     pub fn half(&self, word: usize) -> &AtomicU32 {
         // SAFETY: it lies within a word of the mapping, which is aligned for it.
         unsafe { AtomicU32::from_ptr(self.words()[word].as_ptr().cast()) }
-    }
-}
-
-impl AsFd for SharedMemory {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }
 

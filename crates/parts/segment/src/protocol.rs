@@ -4,7 +4,7 @@
 //! first request is an [`Open`].
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use channel::SharedMemory;
@@ -118,8 +118,7 @@ pub fn host_memory(form: Form, size: usize) -> io::Result<Vec<OwnedFd>> {
         files.push(memfd_create("phoenix-pages", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     }
     if form == Form::Crypt {
-        let ledger = SharedMemory::create("phoenix-ledger", ledger_words(size.div_ceil(PAGE)))?;
-        files.push(ledger.as_fd().try_clone_to_owned()?);
+        files.push(SharedMemory::create("phoenix-ledger", ledger_words(size.div_ceil(PAGE)))?);
     }
     Ok(files)
 }

@@ -9,7 +9,7 @@
 
 use std::io;
 use std::num::NonZeroU32;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
@@ -40,14 +40,14 @@ const LENGTH: u32 = 1024;
 const CHECK: Duration = Duration::from_millis(100);
 
 impl Tickets {
-    pub const WORDS: usize = QUEUE + LENGTH as usize;
+    const WORDS: usize = QUEUE + LENGTH as usize;
 
-    pub fn create() -> io::Result<Self> {
-        SharedMemory::create("phoenix-lock", Self::WORDS).map(Self)
+    pub fn create() -> io::Result<OwnedFd> {
+        SharedMemory::create("phoenix-lock", Self::WORDS)
     }
 
-    pub(crate) fn adopt(file: OwnedFd) -> io::Result<Self> {
-        SharedMemory::adopt(file, Self::WORDS).map(Self)
+    pub fn map(file: impl AsFd) -> io::Result<Self> {
+        SharedMemory::map(file, Self::WORDS).map(Self)
     }
 
     /// Returns when it is this place's turn, or with [`Error::Lost`] once `peer_is_gone`.
@@ -182,12 +182,6 @@ fn bit(number: u32) -> NonZeroU32 {
     NonZeroU32::new(1 << (number % 32)).unwrap_or(NonZeroU32::MAX)
 }
 
-impl AsFd for Tickets {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -198,7 +192,7 @@ mod tests {
 
     #[test]
     fn the_turn_passes_over_waiters_that_died_at_any_step() {
-        let tickets = Tickets::create().unwrap();
+        let tickets = Tickets::create().and_then(Tickets::map).unwrap();
         let first = try_lock(&tickets, 1).unwrap();
         tickets.take(2, LENGTH).unwrap().unwrap();
         // This one died before it counted its ticket.
@@ -212,7 +206,7 @@ mod tests {
 
     #[test]
     fn a_full_queue_takes_no_more_and_drains() {
-        let tickets = Tickets::create().unwrap();
+        let tickets = Tickets::create().and_then(Tickets::map).unwrap();
         let first = try_lock(&tickets, 1).unwrap();
         let others: Vec<_> = std::iter::from_fn(|| tickets.take(2, LENGTH).unwrap()).collect();
         assert_eq!(others.len(), 1023);
@@ -223,7 +217,8 @@ mod tests {
 
     #[test]
     fn it_excludes_while_its_numbers_wrap() {
-        let (tickets, inside) = (Tickets::create().unwrap(), AtomicU32::new(0));
+        let (tickets, inside) =
+            (Tickets::create().and_then(Tickets::map).unwrap(), AtomicU32::new(0));
         for word in [TURN, NEXT] {
             tickets.0.half(word).store(u32::MAX - 2000, SeqCst);
         }

@@ -35,14 +35,17 @@ struct State {
 
 impl Shared {
     pub(crate) fn new(form: Form, size: usize) -> io::Result<Self> {
-        let (tickets, memory) = (Tickets::create()?, host_memory(form, size)?);
+        let (lock, mut memory) = (Tickets::create()?, host_memory(form, size)?);
+        let tickets = Tickets::map(&lock)?;
+        if form != Form::VericryptBasic {
+            memory.insert(0, lock);
+        }
         let (id, key) = (u64::from_ne_bytes(secret::random()), Key::generate());
         Ok(Self { id, form, size, key, tickets, memory, state: Mutex::default() })
     }
 
     pub(crate) fn on_the_host(&self) -> Vec<BorrowedFd<'_>> {
-        let lock = (self.form != Form::VericryptBasic).then(|| self.tickets.as_fd());
-        lock.into_iter().chain(self.memory.iter().map(AsFd::as_fd)).collect()
+        self.memory.iter().map(AsFd::as_fd).collect()
     }
 
     /// Whether it really is this ticket's turn. Earlier ones may have been given up, but none is

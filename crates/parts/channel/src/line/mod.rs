@@ -34,8 +34,10 @@ pub struct Line {
     socket: Socket,
     limit: Size,
     ring: Option<Ring>,
-    /// The peer could not map a ring, or this side could not make one.
-    ring_failed: bool,
+    /// False too once a ring could not be made, or was refused.
+    allows_ring: bool,
+    /// How long the peer may take to accept a message, or a ring.
+    sending: Duration,
     spin: Spin,
     /// Of the last message, in either direction.
     route: Route,
@@ -46,9 +48,6 @@ pub struct Line {
 /// Bytes that are wiped on drop.
 pub struct Message(Buffer);
 
-/// How long a peer may take to accept a message, or a ring.
-const SENDING: Duration = Duration::from_secs(15);
-
 impl Line {
     /// `limit` bounds each request and reply.
     pub fn new(socket: UnixStream, limit: Size) -> io::Result<Self> {
@@ -56,12 +55,28 @@ impl Line {
             socket: Socket::new(socket, limit)?,
             limit,
             ring: None,
-            ring_failed: false,
+            allows_ring: true,
+            sending: Duration::from_secs(15),
             spin: Spin::default(),
             route: Route::Socket,
             generation: generation(),
             ended: false,
         })
+    }
+
+    /// A lower limit for what the peer sends.
+    pub fn limit_incoming(&mut self, limit: Size) {
+        self.socket.limit = limit;
+    }
+
+    /// How long the peer may take to accept a message, in place of 15 seconds.
+    pub fn limit_sending(&mut self, patience: Duration) {
+        self.sending = patience;
+    }
+
+    /// Whether a ring may be set up from now on. A caller that is refused one keeps to the socket.
+    pub fn allow_ring(&mut self, allowed: bool) {
+        self.allows_ring = allowed;
     }
 
     pub fn call(
@@ -77,7 +92,7 @@ impl Line {
     /// The first call by ring sets it up, in one round trip. Where that cannot be done, calls
     /// take the socket.
     pub fn send(&mut self, route: Route, message: &[u8]) -> Result<(), LinkError> {
-        if route == Route::Socket || self.ring_failed {
+        if route == Route::Socket || (self.ring.is_none() && !self.allows_ring) {
             return self.send_with(message, &[]);
         }
         self.check_length(message)?;
@@ -179,7 +194,7 @@ impl Line {
     fn send_by_socket(&mut self, body: &[u8], with: &[BorrowedFd<'_>]) -> Result<(), LinkError> {
         self.route = Route::Socket;
         self.ring.iter().for_each(Ring::knock);
-        self.socket.send(Kind::Message, body, with, Instant::now() + SENDING)
+        self.socket.send(Kind::Message, body, with, Instant::now() + self.sending)
     }
 
     fn send_by_ring(&mut self, message: &[u8]) -> Result<(), LinkError> {
@@ -187,7 +202,7 @@ impl Line {
         while let Some(ring) = &mut self.ring {
             self.route = Route::Ring;
             let Some(length) = ring.put(rest)? else {
-                let deadline = *deadline.get_or_insert_with(|| Instant::now() + SENDING);
+                let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.sending);
                 self.wait(Want::Room, Some(deadline))?;
                 if self.socket.take()?.is_some() {
                     return Err(MALFORMED);
@@ -208,7 +223,7 @@ impl Line {
     /// A whole message, from what has arrived by either route.
     fn gather(&mut self) -> Result<Option<Message>, LinkError> {
         if let Some(ring) = &mut self.ring {
-            while ring.take(self.limit)? {
+            while ring.take(self.socket.limit)? {
                 self.route = Route::Ring;
                 if ring.must_wake(Want::Room) {
                     self.socket.ring_bell();
@@ -247,10 +262,11 @@ impl Line {
     }
 
     fn offer_ring(&mut self) -> Result<(), LinkError> {
-        self.ring_failed = true;
-        let Ok(memory) = SharedMemory::create("phoenix-ring", ring::WORDS) else { return Ok(()) };
-        let deadline = Instant::now() + SENDING;
-        self.socket.send(Kind::Offer, &[], &[memory.as_fd()], deadline)?;
+        self.allows_ring = false;
+        let Ok(file) = SharedMemory::create("phoenix-ring", ring::WORDS) else { return Ok(()) };
+        let Ok(memory) = SharedMemory::map(&file, ring::WORDS) else { return Ok(()) };
+        let deadline = Instant::now() + self.sending;
+        self.socket.send(Kind::Offer, &[], &[file.as_fd()], deadline)?;
         let key = loop {
             match self.socket.take()? {
                 Some((Kind::Acceptance, key)) => break Key::try_from(Secret::new(key.to_vec())),
@@ -259,17 +275,17 @@ impl Line {
             }
         };
         self.ring = key.ok().map(|key| Ring::new(memory, &key, Side::Caller));
-        self.ring_failed = self.ring.is_none();
         Ok(())
     }
 
     /// This side makes the key, since a caller may be a fresh fork, whose generator is slow to seed.
     fn accept_ring(&mut self) -> Result<(), LinkError> {
-        let memory = self.socket.enclosed.pop().map(|file| SharedMemory::adopt(file, ring::WORDS));
+        let file = self.socket.enclosed.pop().filter(|_| self.allows_ring);
+        let memory = file.map(|file| SharedMemory::map(file, ring::WORDS));
         let key = Key::generate();
         self.ring = memory.and_then(Result::ok).map(|it| Ring::new(it, &key, Side::Callee));
         let key = if self.ring.is_some() { key.expose() } else { &[] };
-        self.socket.send(Kind::Acceptance, key, &[], Instant::now() + SENDING)
+        self.socket.send(Kind::Acceptance, key, &[], Instant::now() + self.sending)
     }
 }
 

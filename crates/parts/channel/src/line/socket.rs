@@ -15,7 +15,7 @@ use crate::unix::{receive_with, send_with};
 
 pub(super) struct Socket {
     stream: UnixStream,
-    limit: Size,
+    pub(super) limit: Size,
     /// Its first `staged` bytes are received and not yet handed out. All others are zero.
     stage: Buffer,
     staged: usize,

@@ -180,16 +180,18 @@ fn memory_that_could_shrink_is_refused() {
     assert!(caller.socket.fill().unwrap());
     assert!(matches!(caller.socket.take(), Ok(Some((Kind::Acceptance, key))) if key.is_empty()));
     let small = SharedMemory::create("small", 8).unwrap();
-    assert!(SharedMemory::adopt(small.as_fd().try_clone_to_owned().unwrap(), WORDS).is_err());
+    assert!(SharedMemory::map(small, WORDS).is_err());
 }
 
 #[test]
 fn calls_take_the_socket_when_the_ring_is_refused() {
     let (mut caller, mut callee) = pair();
-    callee.socket.send(Kind::Acceptance, &[], &[], Instant::now()).unwrap();
-    caller.send(Route::Ring, b"hello").unwrap();
-    assert!(caller.shared_memory().is_none());
-    assert_eq!(*callee.receive(PATIENCE).unwrap(), *b"hello");
+    callee.allow_ring(false);
+    thread::scope(|scope| {
+        scope.spawn(|| caller.send(Route::Ring, b"hello").unwrap());
+        assert_eq!(*callee.receive(PATIENCE).unwrap(), *b"hello");
+    });
+    assert!(caller.shared_memory().is_none() && callee.shared_memory().is_none());
 }
 
 #[test]

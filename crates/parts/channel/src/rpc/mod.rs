@@ -12,6 +12,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::Route;
+
 /// A request, which names its method and its reply.
 pub trait Call: Serialize + DeserializeOwned {
     /// Unique on its link, and at most 255 bytes.
@@ -20,6 +22,8 @@ pub trait Call: Serialize + DeserializeOwned {
     const VERSION: u8 = 1;
     /// Running it twice does no harm, so a reconnecting client sends it again if its link is lost.
     const REPEATABLE: bool = false;
+    /// What suits it on a [`Line`](crate::Line), unless the user chooses.
+    const ROUTE: Route = Route::Socket;
 
     type Reply: Serialize + DeserializeOwned;
 }

@@ -2,28 +2,30 @@
 //! program that forks.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Duration;
 
-use channel::Call;
+use channel::unix::{self, Credentials};
+use channel::{Call, Line, LinkError, Route, Routing};
 use notation::FormatError;
-use rustix::fs::{Mode, OFlags};
-use rustix::io::retry_on_intr;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::SocketAddrUnix;
 
-use super::wire::{self, MESSAGE_LIMIT, Socket, Transport};
+use super::wire::{self, MESSAGE_LIMIT};
 use super::{Address, Refusal};
 
 /// Makes one call at a time. After any error but [`ClientError::Refused`], drop it.
 ///
 /// A forked child must drop its copy too, which leaves the parent's connection as it was.
 pub struct Client {
-    transport: Box<dyn Transport>,
+    line: Line,
+    patience: Duration,
+    routing: Routing,
     call: Vec<u8>,
     /// A reply is due. It must not be taken for the answer to a later call.
     waiting: bool,
+    /// The first call takes the socket: it may be the only one, and a stranger gets no ring.
+    is_new: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -44,89 +46,84 @@ pub enum ClientError {
 impl Client {
     /// `patience` bounds each wait: for the connection, and later for each send and each reply.
     pub fn connect(address: &Address, patience: Duration) -> Result<Self, ClientError> {
-        Ok(Self::over(Box::new(Socket::new(address.connect(patience)?, MESSAGE_LIMIT))))
+        Self::over(address.connect(patience)?, patience)
     }
 
-    pub fn over(transport: Box<dyn Transport>) -> Self {
-        Self { transport, call: Vec::new(), waiting: false }
+    pub fn over(socket: UnixStream, patience: Duration) -> Result<Self, ClientError> {
+        let mut line = Line::new(socket, MESSAGE_LIMIT).map_err(ClientError::Lost)?;
+        line.limit_sending(patience);
+        let (routing, call) = Default::default();
+        Ok(Self { line, patience, routing, call, waiting: false, is_new: true })
+    }
+
+    /// For [`call`](Self::call). One who does not wait for a reply has no use for the ring.
+    pub fn with_routing(self, routing: Routing) -> Self {
+        Self { routing, ..self }
     }
 
     pub fn call<C: Call>(&mut self, call: &C) -> Result<C::Reply, ClientError> {
-        self.send(call)?;
-        self.reply::<C>(true)?.ok_or(ClientError::TimedOut)
+        self.start(call, if self.is_new { Route::Socket } else { self.routing.route(C::ROUTE) })?;
+        let reply = self.line.receive(Some(self.patience))?;
+        self.finish::<C>(&reply)
     }
 
     /// Starts a call, for [`try_receive`](Self::try_receive) to finish.
     pub fn send<C: Call>(&mut self, call: &C) -> Result<(), ClientError> {
-        if std::mem::replace(&mut self.waiting, true) {
-            return Err(ClientError::Lost(io::Error::other("an earlier call got no reply")));
-        }
-        wire::encode_call(call, &mut self.call);
-        self.transport.send(&self.call).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => ClientError::TimedOut,
-            _ => ClientError::Lost(error),
-        })
+        self.start(call, Route::Socket)
     }
 
     /// Never waits. On `None`, try again once the descriptor is readable.
     pub fn try_receive<C: Call>(&mut self) -> Result<Option<C::Reply>, ClientError> {
-        self.reply::<C>(false)
+        self.line.try_receive()?.map(|reply| self.finish::<C>(&reply)).transpose()
     }
 
-    fn reply<C: Call>(&mut self, wait: bool) -> Result<Option<C::Reply>, ClientError> {
-        let reply = match self.transport.receive(wait) {
-            Ok(reply) => wire::decode_reply::<C>(reply)?,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-            Err(error) => return Err(ClientError::Lost(error)),
-        };
-        self.waiting = false;
-        Ok(Some(reply?))
+    fn start<C: Call>(&mut self, call: &C, route: Route) -> Result<(), ClientError> {
+        if std::mem::replace(&mut self.waiting, true) {
+            return Err(ClientError::Lost(io::Error::other("an earlier call got no reply")));
+        }
+        wire::encode_call(call, &mut self.call);
+        Ok(self.line.send(route, &self.call)?)
+    }
+
+    fn finish<C: Call>(&mut self, reply: &[u8]) -> Result<C::Reply, ClientError> {
+        let reply = wire::decode_reply::<C>(reply)?;
+        (self.waiting, self.is_new) = (false, false);
+        Ok(reply?)
+    }
+}
+
+impl From<LinkError> for ClientError {
+    fn from(error: LinkError) -> Self {
+        match error {
+            LinkError::Io(error) if error.kind() == ErrorKind::TimedOut => Self::TimedOut,
+            other => Self::Lost(io::Error::other(other)),
+        }
     }
 }
 
 impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.transport.as_fd()
+        self.line.as_fd()
     }
 }
 
 impl std::fmt::Debug for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Client").field(&self.transport).finish()
+        f.debug_tuple("Client").field(&self.line).finish()
     }
 }
 
 impl Address {
-    /// A socket on which no wait is longer than `patience`.
+    /// `patience` bounds the wait for a full queue.
     pub fn connect(&self, patience: Duration) -> Result<UnixStream, ClientError> {
         let by_alias = || {
             let (name, user) = self.alias.as_ref()?;
             let name = SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?;
-            let stream = dial(&name, patience).ok()?;
-            (sockopt::socket_peercred(&stream).ok()?.uid.as_raw() == *user).then_some(stream)
+            let stream = unix::connect_to(&name, patience).ok()?;
+            (Credentials::of(&stream).ok()?.uid == *user).then_some(stream)
         };
-        dial_path(&self.path(), patience)
+        unix::connect(&self.path(), patience)
             .or_else(|cause| by_alias().ok_or(cause))
             .map_err(|cause| ClientError::Unreachable { address: self.clone(), cause })
     }
-}
-
-fn dial_path(path: &Path, patience: Duration) -> io::Result<UnixStream> {
-    if let Ok(name) = SocketAddrUnix::new(path) {
-        return dial(&name, patience);
-    }
-    // An address holds about 100 bytes, and a descriptor gives a longer path a short name.
-    let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    dial(&SocketAddrUnix::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?, patience)
-}
-
-fn dial(name: &SocketAddrUnix, patience: Duration) -> io::Result<UnixStream> {
-    let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
-    let stream =
-        UnixStream::from(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?);
-    // The first also bounds a `connect` to a full queue.
-    stream.set_write_timeout(Some(patience))?;
-    stream.set_read_timeout(Some(patience))?;
-    retry_on_intr(|| rustix::net::connect(&stream, name))?;
-    Ok(stream)
 }

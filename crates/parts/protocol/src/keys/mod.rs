@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 pub use site::KeyId;
 pub use stub::{Address, Stub, StubError};
-pub use wire::{MESSAGE_LIMIT, Request, Socket, Transport};
+pub use wire::{MESSAGE_LIMIT, Request};
 
 /// The keys that the caller may use. An administrator gets them all.
 #[derive(Debug, Serialize, Deserialize)]

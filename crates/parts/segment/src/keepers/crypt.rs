@@ -44,7 +44,7 @@ impl Crypt {
         ledger: OwnedFd,
         count: usize,
     ) -> Result<Self> {
-        let ledger = SharedMemory::adopt(ledger, ledger_words(count))?;
+        let ledger = SharedMemory::map(ledger, ledger_words(count))?;
         Ok(Self { tickets, ticket: None, pages, ledger, count, version: 0 })
     }
 

@@ -43,7 +43,7 @@ pub(crate) fn keeper(
     if options.form == Form::VericryptBasic {
         return Ok(Box::<basic::Basic>::default());
     }
-    let (tickets, pages) = (Tickets::adopt(next()?)?, HostPages::new(next()?, key));
+    let (tickets, pages) = (Tickets::map(next()?)?, HostPages::new(next()?, key));
     Ok(match options.form {
         Form::Crypt => {
             Box::new(crypt::Crypt::new(tickets, pages, next()?, options.size.div_ceil(PAGE))?)

@@ -9,14 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use channel::unix::Credentials;
+use channel::{Line, LinkError};
+use notation::Size;
 use parking_lot::Mutex;
-use protocol::keys::{Socket, Transport};
+use protocol::keys::MESSAGE_LIMIT;
 use tokio::net::UnixListener;
 
 use super::{Caller, Connection, Keys, log};
 
 /// A message of 1 MiB, and what goes with it.
-const CALL_LIMIT: usize = (1 << 20) + 1024;
+const CALL_LIMIT: Size = Size::kib(1025);
 const MOST_CONNECTIONS: usize = 8192;
 /// So that one user's leak leaves room for the others.
 const MOST_OF_ONE_USER: usize = MOST_CONNECTIONS / 2;
@@ -63,7 +65,6 @@ pub async fn serve_callers(keys: &Arc<Keys>, listeners: Vec<UnixListener>) -> In
 
 fn admit(keys: &Arc<Keys>, door: &Arc<Mutex<Door>>, it: tokio::net::UnixStream) -> io::Result<()> {
     let stream = it.into_std()?;
-    stream.set_nonblocking(false)?;
     let Credentials { uid: user, gid, mut groups, .. } = Credentials::of(&stream)?;
     groups.push(gid);
     let connection = Connection::new(keys.clone(), Caller { user, groups });
@@ -72,19 +73,25 @@ fn admit(keys: &Arc<Keys>, door: &Arc<Mutex<Door>>, it: tokio::net::UnixStream) 
         false => Some(door.lock().seat_stranger(user, stream.try_clone()?)),
     };
     let place = Place { door: door.clone(), user, stranger };
-    let serve = move || drop(serve(connection, Socket::new(stream, CALL_LIMIT), place));
+    let serve = move || drop(serve(connection, stream, place));
     std::thread::Builder::new().name("caller".into()).spawn(serve).map(drop)
 }
 
-fn serve(mut connection: Connection, mut socket: Socket, mut place: Place) -> io::Result<()> {
-    let mut reply = Vec::new();
+fn serve(
+    mut connection: Connection,
+    stream: UnixStream,
+    mut place: Place,
+) -> Result<(), LinkError> {
+    let (mut line, mut reply) = (Line::new(stream, MESSAGE_LIMIT)?, Vec::new());
+    line.limit_incoming(CALL_LIMIT);
     loop {
         reply.clear();
-        connection.answer(socket.receive(true)?, &mut reply);
+        line.allow_ring(place.stranger.is_none());
+        connection.answer(&line.receive(None)?, &mut reply);
         if place.stranger.is_some() && connection.is_welcome() {
             place.promote()?;
         }
-        socket.send(&reply)?;
+        line.reply(&reply)?;
     }
 }
 

@@ -1,10 +1,10 @@
-//! Calls through a [`Connection`], with no socket, and the store on a real disk.
+//! Calls through a [`Connection`], by socket and ring, and the store on a real disk.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, thread};
 
 use aws_lc_rs::signature;
 use clock::{Clock, Time};
@@ -23,34 +23,33 @@ const ADMIN: u32 = 1;
 const USER: u32 = 2;
 const STRANGER: u32 = 3;
 
-#[derive(Debug)]
-struct Direct(Connection, Vec<u8>, io::Stdin);
+struct Asker(Client, #[allow(dead_code, reason = "it is there to be dropped second")] Answering);
 
-struct Asker(Client);
+/// Waits for the keyserver's end of a connection to close.
+struct Answering(Option<thread::JoinHandle<()>>);
 
-impl Transport for Direct {
-    fn send(&mut self, message: &[u8]) -> io::Result<()> {
-        self.1.clear();
-        self.0.answer(message, &mut self.1);
-        Ok(())
-    }
-
-    fn receive(&mut self, _: bool) -> io::Result<&[u8]> {
-        Ok(&self.1)
-    }
-}
-
-impl AsFd for Direct {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.2.as_fd()
+impl Drop for Answering {
+    fn drop(&mut self) {
+        self.0.take().map(thread::JoinHandle::join);
     }
 }
 
 impl Asker {
     /// Each user is in the group of its own number plus 100.
     fn new(keys: &Arc<Keys>, user: u32) -> Self {
-        let connection = Connection::new(keys.clone(), Caller { user, groups: vec![user + 100] });
-        Self(Client::over(Box::new(Direct(connection, Vec::new(), io::stdin()))))
+        let mut connection =
+            Connection::new(keys.clone(), Caller { user, groups: vec![user + 100] });
+        let (near, far) = UnixStream::pair().unwrap();
+        let mut line = channel::Line::new(far, MESSAGE_LIMIT).unwrap();
+        let answering = thread::spawn(move || {
+            while let Ok(call) = line.receive(None) {
+                let mut reply = Vec::new();
+                connection.answer(&call, &mut reply);
+                line.reply(&reply).unwrap();
+            }
+        });
+        let client = Client::over(near, Duration::from_secs(60)).unwrap();
+        Self(client.with_routing(channel::Routing::Ring), Answering(Some(answering)))
     }
 
     fn ask<C: channel::Call>(&mut self, call: C) -> Result<C::Reply, Refusal> {
