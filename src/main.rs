@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
     check, doctor, edge, evidence, fleet, key, keyserver, owner, provisioner, router, server, site,
-    timeserver, trust, up, verify, waf,
+    timeserver, trust, up, verify, volume, waf,
 };
 use failure::Failure;
 use state::{Keeper, State};
@@ -69,6 +69,11 @@ enum Command {
     Keyserver(keyserver::Arguments),
     /// A keyserver's keys
     Key(key::Arguments),
+    /// Keep files in a folder of a host that is not trusted
+    #[command(subcommand)]
+    Volume(volume::Command),
+    /// Keep locks and shared memory for the programs on this machine
+    Memserver(commands::memserver::Arguments),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
     /// Say what this machine offers, and what is missing
@@ -93,6 +98,8 @@ fn main() -> ExitCode {
         Command::Edge(_) => Keeper::Edge,
         Command::Keyserver(_) => Keeper::Keyserver,
         Command::Key(arguments) => arguments.keeper(),
+        Command::Volume(_) => Keeper::Volume,
+        Command::Memserver(_) => Keeper::Memserver,
         Command::Owner(command) => command.keeper(),
         Command::Site(_) | Command::Fleet(_) | Command::Trust(_) => Keeper::Owner,
         _ => Keeper::Up,
@@ -116,7 +123,13 @@ fn main() -> ExitCode {
             state().and_then(|state| block_on(keyserver::run(arguments, state)))
         }
         Command::Key(arguments) => state().and_then(|state| block_on(key::run(arguments, &state))),
+        Command::Volume(command) => {
+            state().and_then(|state| block_on(volume::run(command, &state)))
+        }
         Command::Verify(arguments) => block_on(verify::run(arguments)),
+        Command::Memserver(arguments) => {
+            state().and_then(|state| block_on(commands::memserver::run(arguments, state)))
+        }
         Command::Timeserver(arguments) => {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))
         }

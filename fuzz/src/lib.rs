@@ -6,6 +6,7 @@ pub mod config;
 pub mod dns_reply;
 pub mod domain;
 pub mod evidence;
+pub mod file_system;
 pub mod frame;
 pub mod greeting;
 pub mod intel_quote;
@@ -58,6 +59,7 @@ targets! {
     dns_reply,
     domain,
     evidence,
+    file_system,
     frame,
     greeting,
     intel_quote,
