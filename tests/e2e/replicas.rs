@@ -4,7 +4,7 @@ use std::fs;
 
 use fixtures::eventually;
 
-use crate::harness::{Fleet, Load, Origin, Phoenix, assert_contains, run};
+use crate::harness::{Fleet, Load, Origin, Phoenix, admin, assert_contains, run};
 
 fn origin() -> Origin {
     Origin::start(|x| x.reply(200, &[], "page"))
@@ -147,14 +147,22 @@ fn a_snapshot_of_etcd_is_refused_by_a_replica_that_saw_more_and_restores_an_empt
     fleet.insist("ann", "site push ann.toml");
     fleet.etcdctl(&["snapshot", "save", "backup"]);
     fleet.insist("ann", "site purge a.test --all");
+    let edge = fleet.edge(0, &token, "");
 
     etcd.into_iter().for_each(Phoenix::kill);
     fleet.restore_etcd(0, "backup");
     let _etcd = fleet.etcd_node(0);
     eventually("the refusal", || replica.stderr().contains("to an older state").then_some(()));
     fleet.run("ann", "site list").failure(1);
+    // A replica that cannot follow etcd may miss a revocation, so it renews no lease.
+    eventually("the edge to be sent away", || {
+        edge.stderr().contains("cut off from its store").then_some(())
+    });
+    assert_eq!(admin(&replica, "/healthz"), "cut off from the store\n");
+    assert_eq!(fleet.mark(&edge, "a.test").unwrap(), "1");
 
     replica.kill();
+    edge.kill();
     fleet.destroy("provisioner0/provisioner");
     let replica = fleet.provisioner(0);
     fleet.await_healthy(&replica);

@@ -153,10 +153,10 @@ fn render(fleet: &FleetStatus, replicas: usize, now: Time) -> String {
         ["Domains", "Id", "Owner", "Version", "Certificate until"],
         fleet.sites.iter().map(site),
     );
-    let owners = fleet
-        .owners
-        .iter()
-        .map(|(key, it)| [key.to_string(), words(&it.domains), words(&it.labels)]);
+    let owners = fleet.owners.iter().map(|(key, it)| {
+        let placed = if it.labels.is_empty() { "every edge".into() } else { words(&it.labels) };
+        [key.to_string(), words(&it.domains), placed]
+    });
     page += &table("Owners", ["Id", "Granted", "Placed on"], owners);
     page + &table("Revocations", ["Revoked"], fleet.revocations.iter().map(|it| [it.to_string()]))
 }
