@@ -6,8 +6,8 @@ use fixtures::{Ca, KeyType, eventually};
 use serde_json::json;
 
 use crate::harness::{
-    Client, Fleet, Haystack, Load, Origin, Pebble, Phoenix, Request, Wire, assert_contains, canary,
-    files_under, site,
+    Client, Fleet, Haystack, Http, Load, Origin, Pebble, Phoenix, Request, Wire, assert_contains,
+    canary, files_under, site,
 };
 
 /// 32 bytes each, in base64.
@@ -179,6 +179,10 @@ fn a_failed_order_keeps_the_old_certificate_and_shows_in_the_status() {
     assert!(phoenix.reload(&two));
     assert_contains(&await_status(&phoenix, "attempt 1 failed"), "could not connect");
     assert_eq!(visitor.certificate(), old.der());
+
+    let revoked = phoenix.setup.run(&["site", "revoke", "a.test", "--state", "state"]);
+    assert_contains(&revoked.failure(1), "is removed, but its CA has not revoked it");
+    assert!(visitor.try_handshake(Http::H1).is_err());
 }
 
 #[test]
@@ -254,6 +258,9 @@ fn replicas_order_once_and_a_compromised_edge_costs_the_key_and_the_certificate(
     eventually("the revocation", || (pebble.states() == ["Revoked", "Valid"]).then_some(()));
     assert_eq!(load.finish(), [""; 0]);
     assert!(broken.try_get("/").is_err());
+
+    assert_contains(&fleet.run("ann", "site revoke a.test").success(), "the CA has revoked");
+    assert_eq!(pebble.states(), ["Revoked"; 2]);
 }
 
 #[test]

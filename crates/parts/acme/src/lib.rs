@@ -21,4 +21,4 @@ pub use dns::check_update_reply;
 pub use group::Group;
 pub use outside::Outside;
 pub use record::Record;
-pub use tend::{Applicant, Keeper, Outcome, tend};
+pub use tend::{Applicant, Keeper, Outcome, revoke_all, tend};

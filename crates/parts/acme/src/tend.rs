@@ -105,6 +105,21 @@ pub async fn tend(
     Ok(Outcome::Failed)
 }
 
+/// For a site that is gone: revokes every certificate of its last record, and returns their
+/// number. The error is for its owner.
+pub async fn revoke_all(record: &Record, outside: &Outside) -> Result<usize, String> {
+    let (valid, mut first_error) = (record.valid(outside.clock.now()), None);
+    for issued in &valid {
+        let revoked = revoke(&Https::new(&issued.account.ca, outside), issued).await;
+        first_error = first_error.or(revoked.err());
+    }
+    first_error.map_or(Ok(valid.len()), |error| Err(error.to_string()))
+}
+
+async fn revoke(https: &Https, Issued { account, leaf }: &Issued) -> Result<(), Error> {
+    Authority::open(https, &account.directory).await?.revoke(account, leaf).await
+}
+
 impl<K: Keeper> Job<'_, K> {
     fn settings(&self) -> Result<(&Acme, &Keys), &'static str> {
         let acme = self.site.content.acme.as_ref();
@@ -224,11 +239,9 @@ impl<K: Keeper> Job<'_, K> {
     }
 
     async fn revoke(&self, https: &Https, old: &Issued) -> Result<Outcome, Error> {
-        let revoke = async {
-            let authority = Authority::open(https, &old.account.directory).await?;
-            authority.revoke(&old.account, &old.leaf).await
-        };
-        revoke.await.map_err(|error| format!("cannot revoke an old certificate: {error}"))?;
+        revoke(https, old)
+            .await
+            .map_err(|error| format!("cannot revoke an old certificate: {error}"))?;
         let old = old.clone();
         self.finish(move |record| record.revoked(&old)).await?;
         Ok(Outcome::Revoked)

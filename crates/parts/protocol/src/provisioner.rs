@@ -131,6 +131,11 @@ pub struct Fetch {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RecordKey(#[serde(with = "secret::exposed")] pub Key);
 
+/// Goes just ahead of the [`Push`] that removes a site, which also deletes its record. Once the
+/// site is gone, its managed certificates are revoked at their CA. The reply is their number.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RevokeCertificates(pub SiteId);
+
 /// Asks for the addresses of all replicas.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Peers;
@@ -220,6 +225,7 @@ crate::calls! {
     Find = "find" -> SiteId,
     Fetch = "fetch" -> (SignedSite, Vec<File>),
     Status = "status" -> SiteStatus,
+    RevokeCertificates = "revoke certificates" -> usize,
     PurgeCache = "purge" -> u64,
     ChangeDelegates = "delegates" -> Vec<PublicKey>,
     ReadLog = "read log" -> LogPage,

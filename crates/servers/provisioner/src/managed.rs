@@ -13,7 +13,7 @@ use protocol::feed::Lease;
 use secret::PublicKey;
 use site::{Site, SiteId};
 use tokio::task::{Id, JoinSet};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::registry::{Change, Held, RegistryError, Shared};
 use crate::{Provisioner, log};
@@ -32,6 +32,7 @@ const SITES_AT_ONCE: usize = 16;
 const SITES_OF_AN_OWNER: usize = 4;
 /// How long a challenge waits for a first edge.
 const EDGE_PATIENCE: Duration = Duration::from_secs(60);
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
 const STORE_PAUSE: Duration = Duration::from_secs(5);
 
 impl Provisioner {
@@ -79,9 +80,29 @@ impl Provisioner {
         due
     }
 
+    /// A slow CA must not hold up the end of service, so the removal comes first.
+    pub(crate) async fn revoke_once_gone(&self, mut lease: Lease<Held>) -> Result<usize, String> {
+        if !lease.secrets.managed.has_valid(self.clock.now()) {
+            return Ok(0);
+        }
+        let removal = async {
+            loop {
+                let revision = self.board.revision();
+                let Some(newer) = self.board.get(&lease.site.id()) else { return };
+                lease = newer;
+                self.board.changed_since(revision).await;
+            }
+        };
+        timeout(REMOVAL_PATIENCE, removal).await.or(Err("the site was not removed in time"))?;
+        acme::revoke_all(&lease.secrets.managed, &self.outside()).await
+    }
+
+    fn outside(&self) -> acme::Outside {
+        acme::Outside { clock: self.clock.clone(), networks: self.settings.acme_networks.clone() }
+    }
+
     async fn tend(self: Arc<Self>, lease: Lease<Held>, shared: Option<Arc<Shared>>) {
-        let (site, networks) = (lease.site.id(), self.settings.acme_networks.clone());
-        let outside = acme::Outside { clock: self.clock.clone(), networks };
+        let (site, outside) = (lease.site.id(), self.outside());
         let (applicant, who) = match &shared {
             Some(shared) => (shared.group.applicant(), format!("the group of site {site}")),
             None => {

@@ -312,6 +312,8 @@ async fn an_owner_cannot_purge_fetch_or_read_the_log_of_anothers_site() {
     for owner in [0, 1] {
         assert_eq!(world.as_owner(owner, &purge(&site)).await.is_ok(), owner == 0);
         assert_eq!(world.as_owner(owner, &fetch(id)).await.is_ok(), owner == 0);
+        let revoke = protocol::provisioner::RevokeCertificates(id);
+        assert_eq!(world.as_owner(owner, &revoke).await.is_ok(), owner == 0);
         let read = ReadLog { site: id, kind: LogKind::Requests, from: 0, wait: false };
         assert_eq!(world.as_owner(owner, &read).await.is_ok(), owner == 0);
     }

@@ -97,6 +97,19 @@ impl Record {
         both.is_some_and(|(it, acme)| it.suits(site, acme) && now < it.renew)
     }
 
+    /// Whether a certificate that it knows of has neither expired nor been revoked.
+    pub fn has_valid(&self, now: Time) -> bool {
+        !self.valid(now).is_empty()
+    }
+
+    /// The present one first.
+    pub(crate) fn valid(&self, now: Time) -> Vec<Issued> {
+        let current = self.current.as_ref().map(Current::issued);
+        let earlier = self.revoking.iter().chain(&self.retired);
+        let earlier = earlier.filter(|old| Some(*old) != current.as_ref()).cloned();
+        current.clone().into_iter().chain(earlier).filter(|it| now < end_of(&it.leaf)).collect()
+    }
+
     /// Whether the last attempt at the CA failed.
     pub fn has_failed(&self) -> bool {
         self.setback.is_some()

@@ -8,7 +8,7 @@ use notation::Domain;
 use protocol::feed::{Lease, Problem};
 use protocol::provisioner::{
     Await, ChangeDelegates, Fetch, Find, List, LogPage, Peers, PurgeCache, Push, ReadLog,
-    SiteStatus, Status,
+    RevokeCertificates, SiteStatus, Status,
 };
 use secret::PublicKey;
 use site::{Chain, File, SignedSite, SiteId, VerifiedSite};
@@ -69,6 +69,12 @@ pub(super) async fn answer(
         Status::METHOD => request.answer_now(|Status(site)| {
             Ok(status(provisioner, &owned(provisioner, &caller, site)?))
         }),
+        RevokeCertificates::METHOD => {
+            let revoke = async |RevokeCertificates(site)| {
+                provisioner.revoke_once_gone(owned(provisioner, &caller, site)?).await
+            };
+            request.answer(revoke).await
+        }
         ChangeDelegates::METHOD => {
             let change = async |call: ChangeDelegates| {
                 Ok(provisioner.change(move |sites| sites.change_delegates(&caller, &call)).await?.1)
