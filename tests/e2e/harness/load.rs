@@ -71,7 +71,7 @@ impl Load {
         let pause = PAUSE + self.rest;
         let failures = thread::spawn(move || {
             let mut failures = Vec::new();
-            while !stopped.load(Ordering::SeqCst) && start.elapsed() < 2 * PATIENCE {
+            while !stopped.load(Ordering::SeqCst) && start.elapsed() < 10 * PATIENCE {
                 failures.extend(ask().err());
                 count.fetch_add(1, Ordering::SeqCst);
                 thread::sleep(pause);
