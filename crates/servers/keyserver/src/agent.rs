@@ -45,6 +45,7 @@ pub(crate) struct Agent<'a> {
     credential: Credential,
     domains: Vec<Domain>,
     mirror: Mirror<Grant>,
+    has_posted: bool,
 }
 
 /// How long a signature may wait for the first sites after a start.
@@ -79,6 +80,7 @@ impl<'a> Agent<'a> {
             credential: Credential::Attested { attester, key },
             domains: source.domains.clone(),
             mirror: Mirror::default(),
+            has_posted: false,
         }
     }
 
@@ -189,6 +191,16 @@ impl<'a> Agent<'a> {
             }
         }
         self.keyserver.sources.send_modify(|sources| sources[index] = Some(update.draining));
+        // With several fleets, one site's names can decide whether another is served.
+        let is_alone = self.keyserver.sources.borrow().len() == 1;
+        if std::mem::replace(&mut self.has_posted, true) && is_alone {
+            let touched = loaded.iter().map(|(site, _)| site).chain(&update.removed).copied();
+            let ours = board.post_about(Some(touched.collect()), |leases| {
+                update.removed.iter().for_each(|site| drop(leases.remove(site)));
+                leases.extend(loaded);
+            });
+            return Some((update.revision?, ours));
+        }
         let ours = board.post(|leases| {
             // Also drops what a mirror that has since been replaced had leased.
             leases.retain(|site, lease| lease.secrets.source != index || self.mirror.holds(site));

@@ -1,18 +1,19 @@
 //! The serving end of a feed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use clock::Time;
-use secret::{Digest, PublicKey};
+use secret::PublicKey;
 use serde::{Deserialize, Serialize};
 use site::SiteId;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
-use super::{Applied, Changes, Lease, Problem, Purges, Terms, Watch};
+use super::sent::Sent;
+use super::{Applied, Changes, Lease, Problem, Watch};
 
 /// The sites that a server holds, with `H` beside each.
 #[derive(Debug)]
@@ -28,6 +29,9 @@ struct Posted<H> {
     /// does not tell them that every site is gone.
     revision: u64,
     leases: HashMap<SiteId, Lease<H>>,
+    /// The sites that each of the last revisions was about, the newest first. A reader that
+    /// is further behind looks at all sites.
+    recent: VecDeque<Vec<SiteId>>,
 }
 
 #[derive(Debug, Default)]
@@ -80,21 +84,9 @@ pub enum Withheld {
     Because(String),
 }
 
-#[derive(Debug)]
-struct Sent<H> {
-    sequence: u64,
-    revision: u64,
-    audited: Option<Time>,
-    leases: HashMap<SiteId, Lease<H>>,
-    /// With how many of those leases name each.
-    files: HashMap<Digest, usize>,
-    /// Neither offered nor removed, so the client may still have them.
-    kept: HashSet<SiteId>,
-}
-
-/// A reply ends with the site that takes it past this, which keeps it within a link's frame limit.
-const PAGE_BYTES: usize = 8 << 20;
 const MAX_PROBLEMS: usize = 10_000;
+/// How many revisions are remembered, and of how many sites each may be.
+const RECENT: usize = 256;
 
 impl Outcome {
     /// Adds that of another board.
@@ -110,7 +102,11 @@ impl Outcome {
 impl<H> Board<H> {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
-            posted: watch::Sender::new(Posted { revision: 0, leases: HashMap::new() }),
+            posted: watch::Sender::new(Posted {
+                revision: 0,
+                leases: HashMap::new(),
+                recent: VecDeque::new(),
+            }),
             readers: watch::Sender::default(),
             next_reader: AtomicU64::new(0),
         })
@@ -118,9 +114,26 @@ impl<H> Board<H> {
 
     /// Makes one change that readers see whole, and returns its revision.
     pub fn post(&self, change: impl FnOnce(&mut HashMap<SiteId, Lease<H>>)) -> u64 {
+        self.post_about(None, change)
+    }
+
+    /// Naming `sites` spares readers a look at all the others. It promises that those have not
+    /// changed, and that neither has anything else by which they are released.
+    pub fn post_about(
+        &self,
+        sites: Option<Vec<SiteId>>,
+        change: impl FnOnce(&mut HashMap<SiteId, Lease<H>>),
+    ) -> u64 {
         let mut revision = 0;
         self.posted.send_modify(|posted| {
             change(&mut posted.leases);
+            match sites.filter(|sites| sites.len() <= RECENT) {
+                Some(sites) => {
+                    posted.recent.truncate(RECENT - 1);
+                    posted.recent.push_front(sites);
+                }
+                None => posted.recent.clear(),
+            }
             posted.revision += 1;
             revision = posted.revision;
         });
@@ -203,6 +216,15 @@ impl<H> Board<H> {
     }
 }
 
+impl<H> Posted<H> {
+    /// `None` if it could be any.
+    fn touched_since(&self, revision: u64) -> Option<HashSet<SiteId>> {
+        let behind = usize::try_from(self.revision - revision).ok()?;
+        let known = revision > 0 && behind <= self.recent.len();
+        known.then(|| self.recent.iter().take(behind).flatten().copied().collect())
+    }
+}
+
 impl<H> Reader<H> {
     /// Answers a [`Watch`]. `release` gives the secrets that this client may have, or the reason
     /// why it may not have the site; it is asked again before every renewal.
@@ -246,26 +268,38 @@ impl<H> Reader<H> {
             return changes;
         }
         let (posted, audited) = (self.board.posted.borrow(), *self.audited.borrow());
-        let (mut released, mut withheld) = (HashMap::new(), Vec::new());
-        for (&site, lease) in &posted.leases {
+        // An audit can change the answer for any site, and renews them all.
+        let among = posted.touched_since(sent.revision).filter(|_| audited == sent.audited);
+        let looked_at: Vec<_> = match &among {
+            Some(sites) => {
+                sites.iter().filter_map(|site| posted.leases.get_key_value(site)).collect()
+            }
+            None => posted.leases.iter().collect(),
+        };
+        sent.withheld.retain(|site, _| among.as_ref().is_some_and(|sites| !sites.contains(site)));
+        let mut released = HashMap::new();
+        for (&site, lease) in looked_at {
             let end =
                 audited.map_or(lease.end, |audited| lease.end.min(lease.site.lease_end(audited)));
             match release(lease) {
                 Ok(secrets) => {
                     drop(released.insert(site, (Lease { end, ..lease.clone() }, secrets)))
                 }
-                Err(Withheld::Because(cause)) => withheld.push(Problem { site, cause }),
+                Err(Withheld::Because(cause)) => drop(sent.withheld.insert(site, cause)),
                 Err(Withheld::Elsewhere) => {}
             }
         }
         let mut kept = keep();
         kept.retain(|site| !posted.leases.contains_key(site));
         let cause = "a replica lacks the site's keys, so its edges get no change to it";
-        withheld.extend(kept.iter().map(|&site| Problem { site, cause: cause.into() }));
+        let refused = sent.withheld.iter().map(|(site, cause)| (site, cause.as_str()));
+        let withheld = refused.chain(kept.iter().map(|site| (site, cause)));
+        let withheld =
+            withheld.map(|(&site, cause)| Problem { site, cause: cause.into() }).collect();
         if starting {
             changes.present = Some(released.keys().chain(&kept).copied().collect());
         }
-        if sent.catch_up(released, kept, &mut changes) {
+        if sent.catch_up(among.as_ref(), released, kept, &mut changes) {
             (sent.revision, sent.audited) = (posted.revision, audited);
             changes.revision = Some(posted.revision);
         }
@@ -321,86 +355,5 @@ impl<H> Reader<H> {
 impl<H> Drop for Reader<H> {
     fn drop(&mut self) {
         self.board.readers.send_if_modified(|readers| readers.remove(&self.id).is_some());
-    }
-}
-
-impl<H> Sent<H> {
-    fn nothing(sequence: u64) -> Self {
-        Self {
-            sequence,
-            revision: 0,
-            audited: None,
-            leases: HashMap::new(),
-            files: HashMap::new(),
-            kept: HashSet::new(),
-        }
-    }
-
-    /// One site's short lease makes audits frequent, and need not renew all the others each time.
-    fn is_news(&self, held: &Lease<H>, lease: &Lease<H>) -> bool {
-        let worth = self.audited.is_none() || lease.site.is_renewal(held.end, lease.end, 6);
-        held.end > lease.end
-            || (held.end < lease.end && worth)
-            || held.purges.latest() != lease.purges.latest()
-    }
-
-    /// Writes down what the client lacks, and returns whether all of it fitted.
-    fn catch_up<S>(
-        &mut self,
-        released: HashMap<SiteId, (Lease<H>, Arc<S>)>,
-        kept: HashSet<SiteId>,
-        changes: &mut Changes<S>,
-    ) -> bool {
-        let mut ended: Vec<_> =
-            self.leases.extract_if(|site, _| !released.contains_key(site)).collect();
-        let gone = ended.iter().map(|(site, _)| *site).chain(self.kept.drain());
-        changes
-            .removed
-            .extend(gone.filter(|site| !released.contains_key(site) && !kept.contains(site)));
-        self.kept = kept;
-        let (mut bytes, mut whole) = (0, true);
-        for (site, (lease, secrets)) in released {
-            let held = self.leases.get(&site).filter(|held| {
-                Arc::ptr_eq(&held.site, &lease.site) && Arc::ptr_eq(&held.secrets, &lease.secrets)
-            });
-            let terms = |purges| Terms { site, end: lease.end, purges };
-            match held {
-                Some(held) if !self.is_news(held, &lease) => {
-                    continue;
-                }
-                _ if bytes > PAGE_BYTES => {
-                    whole = false;
-                    continue;
-                }
-                Some(held) => {
-                    let news = lease.purges.since(&held.purges);
-                    bytes += news.size();
-                    changes.renewed.push(terms(news));
-                }
-                None => {
-                    ended.extend(self.leases.remove_entry(&site));
-                    for (digest, file) in lease.site.files() {
-                        *self.files.entry(*digest).or_insert_with(|| {
-                            bytes += file.bytes().len();
-                            changes.files.push(file.clone());
-                            0
-                        }) += 1;
-                    }
-                    // Keys are smaller than the certificates in the document.
-                    bytes += 2 * lease.site.signed().size() + lease.purges.size();
-                    let terms = terms(Purges::clone(&lease.purges));
-                    changes.sites.push((terms, lease.site.signed().clone(), secrets));
-                }
-            }
-            self.leases.insert(site, lease);
-        }
-        // Last, so that a file which passes from one site to another is not sent again.
-        for digest in ended.iter().flat_map(|(_, lease)| lease.site.files().keys()) {
-            match self.files.get_mut(digest) {
-                Some(users) if *users > 1 => *users -= 1,
-                _ => changes.dropped_files.extend(self.files.remove(digest).map(|_| *digest)),
-            }
-        }
-        whole
     }
 }

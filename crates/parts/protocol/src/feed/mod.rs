@@ -7,6 +7,7 @@
 mod board;
 mod mirror;
 mod purges;
+mod sent;
 
 use std::marker::PhantomData;
 use std::sync::Arc;

@@ -18,7 +18,8 @@ fn lease(owner: &Signer, domain: &str, version: u64, files: &[&File]) -> Lease<u
 }
 
 fn post(board: &Board<u8>, lease: &Lease<u8>) -> u64 {
-    board.post(|leases| drop(leases.insert(lease.site.id(), lease.clone())))
+    let site = lease.site.id();
+    board.post_about(Some(vec![site]), |leases| drop(leases.insert(site, lease.clone())))
 }
 
 async fn read(reader: &Reader<u8>, mirror: &Mirror<u8>) -> Changes<u8> {
@@ -49,6 +50,41 @@ async fn only_differences_travel_and_a_shared_file_travels_once() {
     board.post(|leases| leases.clear());
     let changes = read(&reader, &mirror).await;
     assert_eq!((changes.removed.len(), changes.dropped_files), (2, vec![file.digest()]));
+}
+
+#[tokio::test]
+async fn a_reader_looks_only_at_what_changed_unless_anything_may_have() {
+    let (owner, board, mut mirror) = (Signer::generate(), Board::new(), Mirror::default());
+    let [a, b, refused] = ["a.test", "b.test", "c.test"].map(|name| lease(&owner, name, 1, &[]));
+    let (reader, looks) = (board.reader(), std::cell::Cell::new(0));
+    let release = |lease: &Lease<u8>| {
+        looks.update(|count| count + 1);
+        let is_refused = lease.site.id() == refused.site.id();
+        if is_refused { Err(Withheld::Because("no".into())) } else { Ok(lease.secrets.clone()) }
+    };
+    let mut step = async || {
+        let changes = reader.next(mirror.watch(), release).await;
+        let update = mirror.apply(changes, |_, end| Ok(end));
+        assert_eq!(board.problems(refused.site.id()), ["no"]);
+        (looks.take(), update.leased.len(), update.removed.len())
+    };
+    post(&board, &a);
+    post(&board, &refused);
+    assert_eq!(step().await, (2, 1, 0));
+    post(&board, &b);
+    assert_eq!(step().await, (1, 1, 0));
+    board.post_about(Some(vec![b.site.id()]), |leases| drop(leases.remove(&b.site.id())));
+    post(&board, &a);
+    assert_eq!(step().await, (1, 0, 1));
+
+    board.post(|_| {});
+    post(&board, &a);
+    assert_eq!(step().await.0, 2);
+    reader.audited(END);
+    assert_eq!(step().await.0, 2);
+    post(&board, &b);
+    (0..300).for_each(|_| _ = post(&board, &a));
+    assert_eq!(step().await, (3, 1, 0));
 }
 
 #[tokio::test]

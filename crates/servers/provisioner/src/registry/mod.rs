@@ -45,6 +45,8 @@ pub(crate) struct Registry {
     files: std::cell::RefCell<Files>,
     board: Arc<Board<Held>>,
     pub(crate) fleet: watch::Sender<Arc<Fleet>>,
+    /// The one under which the board's readers have looked at every site.
+    posted_fleet: Arc<Fleet>,
     /// The sites whose keys this replica lacks, with their owners.
     pub(crate) locked: watch::Sender<HashMap<SiteId, PublicKey>>,
     pub(crate) position: watch::Sender<Position>,
@@ -118,6 +120,7 @@ impl Registry {
             files: Default::default(),
             board: Board::new(),
             fleet: watch::Sender::default(),
+            posted_fleet: Arc::default(),
             locked: watch::Sender::default(),
         };
         registry.read_fleet()?;
@@ -251,7 +254,11 @@ impl Registry {
         }
         self.regroup(&sites, &mut leases)?;
         let lacks = |row: &Row| row.keys.is_some_and(|name| !self.keys.contains_key(&name));
-        self.board.post(|posted| {
+        let fleet = self.fleet.borrow().clone();
+        let same_fleet =
+            Arc::ptr_eq(&std::mem::replace(&mut self.posted_fleet, fleet.clone()), &fleet);
+        let touched = same_fleet.then(|| sites.iter().chain(leases.keys()).copied().collect());
+        self.board.post_about(touched, |posted| {
             self.locked.send_replace(
                 self.rows
                     .iter()
@@ -259,7 +266,7 @@ impl Registry {
                     .map(|(&id, row)| (id, row.owner))
                     .collect(),
             );
-            posted.retain(|id, _| !sites.contains(id));
+            sites.iter().for_each(|id| drop(posted.remove(id)));
             posted.extend(leases);
         });
         Ok(self.store.commit(superseded)?)
