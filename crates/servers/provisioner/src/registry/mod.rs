@@ -49,6 +49,8 @@ pub(crate) struct Registry {
     pub(crate) deposits: Deposits,
     deposit_keys: HashMap<Digest, protocol::deposit::StoreKeys>,
     pub(crate) fleet: watch::Sender<Arc<Fleet>>,
+    /// The one under which the board's readers have looked at every site.
+    posted_fleet: Arc<Fleet>,
     /// The sites whose keys this replica lacks, with their owners.
     pub(crate) locked: watch::Sender<HashMap<SiteId, PublicKey>>,
     pub(crate) position: watch::Sender<Position>,
@@ -124,6 +126,7 @@ impl Registry {
             deposits: Deposits::default(),
             deposit_keys: HashMap::new(),
             fleet: watch::Sender::default(),
+            posted_fleet: Arc::default(),
             locked: watch::Sender::default(),
         };
         registry.read_fleet()?;
@@ -263,7 +266,11 @@ impl Registry {
         }
         self.regroup(&sites, &mut leases)?;
         let lacks = |row: &Row| row.keys.is_some_and(|name| !self.keys.contains_key(&name));
-        self.board.post(|posted| {
+        let fleet = self.fleet.borrow().clone();
+        let same_fleet =
+            Arc::ptr_eq(&std::mem::replace(&mut self.posted_fleet, fleet.clone()), &fleet);
+        let touched = same_fleet.then(|| sites.iter().chain(leases.keys()).copied().collect());
+        self.board.post_about(touched, |posted| {
             self.locked.send_replace(
                 self.rows
                     .iter()
@@ -271,7 +278,7 @@ impl Registry {
                     .map(|(&id, row)| (id, row.owner))
                     .collect(),
             );
-            posted.retain(|id, _| !sites.contains(id));
+            sites.iter().for_each(|id| drop(posted.remove(id)));
             posted.extend(leases);
         });
         Ok(self.store.commit(superseded)?)
