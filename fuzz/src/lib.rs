@@ -9,7 +9,9 @@ pub mod evidence;
 pub mod file_system;
 pub mod frame;
 pub mod intel_quote;
+pub mod key_calls;
 pub mod key_file;
+pub mod key_stub;
 pub mod line;
 pub mod origin_url;
 pub mod policy_file;
@@ -61,7 +63,9 @@ targets! {
     file_system,
     frame,
     intel_quote,
+    key_calls,
     key_file,
+    key_stub,
     line,
     origin_url,
     policy_file,

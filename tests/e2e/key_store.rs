@@ -14,12 +14,14 @@ fn signs(stub: &Stub) -> Result<(), Refusal> {
 }
 
 #[test]
-fn keys_and_identity_outlive_an_upgrade() {
+fn keys_and_identity_outlive_an_upgrade_and_a_new_owners_key() {
     let old = Setup::new();
     let mut keyserver = Keyserver::start(&old);
     let stub = keyserver.import("a", &Ca::generate().issue(&["a.test"], KeyType::P256), "");
     let identity = keyserver.line_after("phoenix: identity ");
     keyserver.stop();
+    // As `owner rotate` would.
+    std::fs::remove_file(old.state().join("owner/owner.key")).unwrap();
     let keyserver = Keyserver::start(&old.copy_binary("-2"));
     assert_eq!((signs(&stub), keyserver.line_after("phoenix: identity ")), (Ok(()), identity));
 }

@@ -131,17 +131,25 @@ fn root_finds_no_key_in_the_keyservers_memory_or_files() {
 #[test]
 fn keys_still_work_where_secret_memory_is_short_or_missing() {
     let setup = Setup::new();
-    for (limit, warning) in [("0", "memfd_secret failed"), ("128", "secret memory is full")] {
+    let (missing, full) = ("memfd_secret failed", "secret memory is full");
+    for (limit, warning) in [("-l 0", missing), ("-l 128", full), ("-f 100", missing)] {
         let phoenix = setup.command(&[]).get_program().to_owned();
         let mut command = setup.program("sh");
-        let script = format!("ulimit -l {limit} && exec \"$0\" keyserver --state state");
+        let script = format!("ulimit {limit} && exec \"$0\" keyserver --state state");
         command.args(["-c", &script]).arg(phoenix);
         let mut keyserver = crate::harness::Phoenix::spawn(&setup, command);
         keyserver.line_after("phoenix: ready");
-        let stub = Stub::parse(Keyserver::key_in(&setup, "generate").success().as_bytes()).unwrap();
-        assert_eq!(sign(&mut Keyserver::caller(&stub), &stub, None), Ok(()));
+        let socket = Address::new(&setup.state().join("keyserver.sock"));
+        let mut caller = Client::connect(&socket, fixtures::PATIENCE).unwrap();
+        let generate = Generate { kind: "p256".parse().unwrap(), rules: Rules::default() };
+        let key = caller.call(&generate).unwrap().id();
+        for _ in 0..1000 {
+            caller.call(&Start { key, side: Side::Server, group: 23, pass: None }).unwrap();
+        }
+        let stub = caller.call(&generate).unwrap();
+        assert_eq!(sign(&mut caller, &stub, None), Ok(()));
         let log = keyserver.stderr();
-        assert!(log.contains(warning) || log.contains("memfd_secret failed"), "{log}");
+        assert!(log.contains(warning) || log.contains(missing), "{log}");
         keyserver.stop();
     }
 }
@@ -198,6 +206,19 @@ fn keys_are_listed_requested_for_and_deleted_with_or_without_a_running_keyserver
 }
 
 #[test]
+fn a_stubs_abstract_name_counts_only_if_the_keyservers_user_listens_there() {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixListener};
+
+    let (name, user) = (crate::harness::canary(), rustix::process::geteuid().as_raw());
+    let _ours = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    for (expected, trusted) in [(user, true), (user + 1, false)] {
+        let address = Address::new(&Setup::new().path("none")).with_alias(name.clone(), expected);
+        assert_eq!(Client::connect(&address, fixtures::PATIENCE).is_ok(), trusted);
+    }
+}
+
+#[test]
 fn a_bad_file_is_refused_with_its_line() {
     let setup = Setup::new();
     for (lines, cause) in [
@@ -240,11 +261,12 @@ fn a_leased_key_signs_until_its_site_is_removed_and_reaches_no_disk() {
     for words in ["allow a.stub --for any", "csr a.stub --domain a.test", "delete a.stub"] {
         assert_contains(&keyserver.key(words).failure(1), "the key is leased");
     }
-    let mut places = vec![Haystack::files(files_under(&setup.state()))];
+    let is_clean = |place: Haystack| !traces.iter().any(|trace| place.holds(trace));
+    assert!(is_clean(Haystack::files(files_under(&setup.state()))));
     if fixtures::root("read a member's memory") && !keyserver.stderr().contains("memfd_secret") {
-        places.push(Haystack::memory_of(keyserver.member("keyserver")));
+        let member = keyserver.member("keyserver");
+        eventually("no key", || is_clean(Haystack::memory_of(member)).then_some(()));
     }
-    assert!(!places.iter().any(|place| traces.iter().any(|trace| place.holds(trace))));
 
     fleet.run("alice", "site remove a.test").success();
     assert_eq!(sign(&mut caller, &listed.stub, None), Err(Refusal::UnknownKey));

@@ -49,7 +49,9 @@ pub(crate) fn open() -> io::Result<()> {
     // SAFETY: the descriptor is new.
     let file = unsafe { OwnedFd::from_raw_fd(made.ok_or_else(io::Error::last_os_error)?) };
     let file = std::fs::File::from(file);
-    file.set_len(SPAN as u64)?;
+    // A longer one would be SIGXFSZ.
+    let longest = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    file.set_len(longest.unwrap_or(u64::MAX).min(SPAN as u64))?;
     let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     // SAFETY: the kernel picks the place, so nothing is replaced.
     let base = unsafe { libc::mmap(null_mut(), SPAN, libc::PROT_NONE, flags, -1, 0) };

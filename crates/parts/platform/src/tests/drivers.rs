@@ -84,6 +84,18 @@ fn sgx_seals_to_the_enclave_and_tdx_not_at_all() {
 }
 
 #[test]
+fn sgx_also_seals_to_the_signer_and_role_whatever_the_enclave() {
+    let key = |role, at: usize| {
+        let machine = Machine::new(Guest::intel(3));
+        machine.guest.with_intel(|it| it.body[at] ^= 1);
+        machine.open().unwrap().signers_sealing_key(role).unwrap().unwrap()
+    };
+    assert_eq!(key("keyserver", 64), key("keyserver", 65));
+    assert_ne!(key("keyserver", 64), key("keyserver", 128));
+    assert_ne!(key("keyserver", 64), key("edge", 64));
+}
+
+#[test]
 fn a_tpm_keeps_its_keys_over_a_reboot_and_its_pcrs_decide_identity_and_seal() {
     let machine = Machine::new(Guest::intel(4));
     let observe = |tpm: &Swtpm| {

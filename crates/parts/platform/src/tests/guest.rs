@@ -91,6 +91,7 @@ impl Kernel for Guest {
         Ok(match (name, &*self.chip.lock()) {
             ("attestation_type", Chip::Intel(Intel { version: 3, .. })) => b"dcap".into(),
             ("_sgx_mrenclave", Chip::Intel(it)) => Digest::of(&it.body[48..96]).0[..16].into(),
+            ("_sgx_mrsigner", Chip::Intel(it)) => Digest::of(&it.body[128..160]).0[..16].into(),
             ("quote" | "outblob", Chip::Intel(it)) => [it.quote(&data()?), vec![0; 70]].concat(),
             ("outblob", Chip::Amd(it)) if entry()?.level == it.body[0x30] => it.report(&data()?),
             ("auxblob", Chip::Amd(_)) => self.auxblob.lock().clone(),
