@@ -10,7 +10,9 @@ pub mod file_system;
 pub mod frame;
 pub mod greeting;
 pub mod intel_quote;
+pub mod key_calls;
 pub mod key_file;
+pub mod key_stub;
 pub mod line;
 pub mod origin_url;
 pub mod policy_file;
@@ -63,7 +65,9 @@ targets! {
     frame,
     greeting,
     intel_quote,
+    key_calls,
     key_file,
+    key_stub,
     line,
     origin_url,
     policy_file,
