@@ -22,7 +22,15 @@ impl Failure {
         Self { status: 2, cause: cause.to_string() }
     }
 
-    pub(crate) fn status(&self) -> ExitCode {
+    /// Another program's exit status. That program has spoken for itself.
+    pub(crate) fn passed_on(status: u8) -> Result<(), Self> {
+        if status == 0 { Ok(()) } else { Err(Self { status, cause: String::new() }) }
+    }
+
+    pub(crate) fn report(&self) -> ExitCode {
+        if !self.cause.is_empty() {
+            crate::output::log(self);
+        }
         ExitCode::from(self.status)
     }
 }

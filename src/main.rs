@@ -20,8 +20,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    check, doctor, edge, evidence, fleet, key, keyserver, owner, provisioner, router, server, site,
-    timeserver, trust, up, verify, volume, waf,
+    attach, check, conclave, doctor, edge, evidence, fleet, image, key, keyserver, owner,
+    provisioner, router, run, server, site, timeserver, trust, up, verify, volume, waf,
 };
 use failure::Failure;
 use state::{Keeper, State};
@@ -72,6 +72,16 @@ enum Command {
     /// Keep files in a folder of a host that is not trusted
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Run unmodified programs in a conclave
+    Run(run::Arguments),
+    /// Read and write the console of a program in a conclave
+    Attach(attach::Arguments),
+    /// An owner's conclaves of unmodified programs
+    #[command(subcommand)]
+    Conclave(conclave::Command),
+    /// Pack a conclave into an image
+    #[command(subcommand)]
+    Image(image::Command),
     /// Keep locks and shared memory for the programs on this machine
     Memserver(commands::memserver::Arguments),
     /// Serve signed time, by Roughtime
@@ -101,7 +111,10 @@ fn main() -> ExitCode {
         Command::Volume(_) => Keeper::Volume,
         Command::Memserver(_) => Keeper::Memserver,
         Command::Owner(command) => command.keeper(),
+        Command::Attach(arguments) if arguments.address.is_some() => Keeper::Owner,
+        Command::Run(_) | Command::Attach(_) => Keeper::Run,
         Command::Site(_) | Command::Fleet(_) | Command::Trust(_) => Keeper::Owner,
+        Command::Conclave(_) | Command::Image(_) => Keeper::Owner,
         _ => Keeper::Up,
     };
     let state = || State::locate(state, keeper);
@@ -126,6 +139,14 @@ fn main() -> ExitCode {
         Command::Volume(command) => {
             state().and_then(|state| block_on(volume::run(command, &state)))
         }
+        Command::Run(arguments) => state().and_then(|state| block_on(run::run(arguments, state))),
+        Command::Attach(arguments) => {
+            state().and_then(|state| block_on(attach::run(arguments, &state)))
+        }
+        Command::Conclave(command) => {
+            state().and_then(|state| block_on(conclave::run(command, &state)))
+        }
+        Command::Image(command) => state().and_then(|state| image::run(command, &state)),
         Command::Verify(arguments) => block_on(verify::run(arguments)),
         Command::Memserver(arguments) => {
             state().and_then(|state| block_on(commands::memserver::run(arguments, state)))
@@ -146,10 +167,7 @@ fn main() -> ExitCode {
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            output::log(&failure);
-            failure.status()
-        }
+        Err(failure) => failure.report(),
     }
 }
 

@@ -21,6 +21,7 @@ pub(crate) enum Keeper {
     Provisioner,
     Edge,
     Keyserver,
+    Run,
     Volume,
     Memserver,
     /// The folder that `owner init` made, or else that of `up`.
@@ -41,6 +42,7 @@ impl State {
             Keeper::Up => base.join("up"),
             Keeper::Provisioner => base.join("provisioner"),
             Keeper::Edge => base.join("edge"),
+            Keeper::Run => base.join("run"),
             Keeper::Keyserver => base.join("keyserver"),
             Keeper::Volume => base.join("volume"),
             Keeper::Memserver => base.join("memserver"),

@@ -1,16 +1,20 @@
 //! One module a command.
 
+pub(crate) mod attach;
 pub(crate) mod check;
+pub(crate) mod conclave;
 pub(crate) mod doctor;
 pub(crate) mod edge;
 pub(crate) mod evidence;
 pub(crate) mod fleet;
+pub(crate) mod image;
 pub(crate) mod key;
 pub(crate) mod keyserver;
 pub(crate) mod memserver;
 pub(crate) mod owner;
 pub(crate) mod provisioner;
 pub(crate) mod router;
+pub(crate) mod run;
 pub(crate) mod server;
 pub(crate) mod site;
 pub(crate) mod timeserver;

@@ -6,6 +6,7 @@ pub(crate) mod fsserver;
 mod keyserver;
 mod lone_keyserver;
 mod memserver;
+pub(crate) mod programs;
 mod provisioner;
 mod time;
 
@@ -28,6 +29,8 @@ use crate::output::log;
 pub(crate) enum Process {
     Init,
     Member { role: Role },
+    Reaper,
+    Program,
 }
 
 /// Sockets by the name of the key that gave their address.
@@ -43,7 +46,18 @@ const SETTINGS: Format = Format::new("member's settings", 1);
 pub(crate) fn run(process: Process) -> ExitCode {
     match process {
         Process::Init => conclave::run_init(),
+        Process::Reaper => shield::run_reaper(),
+        Process::Program => shield::run_program(),
+        Process::Member { role: Role::Shield } => {
+            let namespaces = shield::gain_namespaces();
+            conclave::run_member(Role::Shield, |member| {
+                crate::block_on(programs::run(member, namespaces))
+            })
+        }
         Process::Member { role } => conclave::run_member(role, |member| match role {
+            _ if member.manifest().files().is_some() => {
+                crate::block_on(programs::run(member, Ok(())))
+            }
             Role::Edge => crate::block_on(edge::run(member)),
             // By the manifest, or a host could have an edge's keyserver sign for anyone.
             Role::Keyserver if member.manifest().members().len() == 1 => {
@@ -54,7 +68,7 @@ pub(crate) fn run(process: Process) -> ExitCode {
             Role::Fsserver => crate::block_on(fsserver::run(member)),
             Role::Fsclient => crate::block_on(fsclient::run(member)),
             Role::Memserver => crate::block_on(memserver::run(member)),
-            Role::Shield => Err(Failure::new("this build has no such member")),
+            Role::Shield => Err(Failure::new("a shield needs a manifest with files")),
         }),
     }
 }

@@ -16,6 +16,7 @@ mod cache_crowds;
 mod cache_disk;
 mod caching;
 mod clients;
+mod conclaves;
 mod config;
 mod crashes;
 mod failover;

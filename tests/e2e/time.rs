@@ -15,7 +15,7 @@ use crate::harness::{
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// `phoenix timeserver`, with a key of its own.
-struct Timeserver {
+pub(crate) struct Timeserver {
     setup: Setup,
     child: Child,
     address: SocketAddr,
@@ -24,7 +24,7 @@ struct Timeserver {
 }
 
 impl Timeserver {
-    fn start(setup: &Setup) -> Self {
+    pub(crate) fn start(setup: &Setup) -> Self {
         Self::at(setup, "127.0.0.1:0")
     }
 
@@ -60,7 +60,7 @@ impl Drop for Timeserver {
     }
 }
 
-fn table(servers: &[&Timeserver]) -> String {
+pub(crate) fn table(servers: &[&Timeserver]) -> String {
     let entries: Vec<String> = servers.iter().map(|server| server.entry()).collect();
     format!("[time]\nservers = [{}]\n", entries.join(", "))
 }

@@ -2,7 +2,7 @@
 //!
 //! Unless told otherwise this process is also its owner, as `up` is.
 
-mod openssl_cnf;
+pub(crate) mod openssl_cnf;
 mod sockets;
 mod table;
 

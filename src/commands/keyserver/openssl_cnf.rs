@@ -19,26 +19,16 @@ pub(super) fn write(state: &State) -> Result<PathBuf, Failure> {
         log(format!("OpenSSL will not find {place}; `scripts/install-library` puts it there"));
         expected
     });
-    let lines = [
-        &b"# Written by `phoenix keyserver` at each start.\n\
-           openssl_conf = phoenix_init\n\n\
-           [phoenix_init]\nproviders = phoenix_providers\n\n\
-           [phoenix_providers]\ndefault = phoenix_default\nphoenix = phoenix_provider\n\n\
-           [phoenix_default]\nactivate = 1\n\n\
-           [phoenix_provider]\nmodule = "[..],
-        &escaped(&module),
-        b"\nactivate = 1\n",
-    ];
     let path = state.path().join("openssl.cnf");
     let readable = std::os::unix::fs::PermissionsExt::from_mode(0o644);
-    file::replace(&path, &lines.concat(), Readers::Anyone)
+    file::replace(&path, &protocol::keys::openssl_config(&module), Readers::Anyone)
         .and_then(|()| std::fs::set_permissions(&path, readable))
         .map_err(|error| state.unusable(error))?;
     Ok(path)
 }
 
 /// Beside the executable in a checkout, or in the `lib` of its prefix. Else, where it should be.
-fn library(executable: &Path) -> Result<PathBuf, PathBuf> {
+pub(crate) fn library(executable: &Path) -> Result<PathBuf, PathBuf> {
     let folder = executable.parent().unwrap_or(executable);
     let prefix = folder.parent().unwrap_or(folder);
     let lib = prefix.join("lib");
@@ -52,17 +42,6 @@ fn library(executable: &Path) -> Result<PathBuf, PathBuf> {
         prefix.join("lib64"),
     ];
     places.map(|it| it.join(LIBRARY)).into_iter().find(|it| it.is_file()).ok_or(lib.join(LIBRARY))
-}
-
-/// As a value in OpenSSL's config(5), where `$`, `#`, quotes and spaces have meanings.
-fn escaped(path: &Path) -> Vec<u8> {
-    let escape = |&byte: &u8| match byte {
-        b'\n' => b"\\n".to_vec(),
-        b'\r' => b"\\r".to_vec(),
-        b'$' | b'#' | b'\\' | b'"' | b'\'' | b'`' | b' ' | b'\t' => vec![b'\\', byte],
-        _ => vec![byte],
-    };
-    path.as_os_str().as_encoded_bytes().iter().flat_map(escape).collect()
 }
 
 #[cfg(test)]
@@ -81,10 +60,5 @@ mod tests {
             std::fs::write(folder.join(LIBRARY), "").unwrap();
             assert_eq!(library(&executable), Ok(folder.join(LIBRARY)));
         }
-    }
-
-    #[test]
-    fn a_path_stays_one_plain_value() {
-        assert_eq!(escaped(Path::new("/a b/$HOME#\n[x]")), br"/a\ b/\$HOME\#\n[x]");
     }
 }

@@ -71,7 +71,10 @@ pub(crate) async fn run(command: Command, state: &State) -> Result<(), Failure> 
 
 /// A size, rounded up to whole blocks.
 fn blocks(text: &str) -> Result<u64, String> {
-    let size: Size = text.parse().map_err(|error| format!("{error}"))?;
+    blocks_in(text.parse().map_err(|error| format!("{error}"))?)
+}
+
+pub(crate) fn blocks_in(size: Size) -> Result<u64, String> {
     let (least, most) = (fsserver::SMALLEST, size_of_blocks(disk::MAX_BLOCKS));
     if !(least..=most).contains(&size) {
         return Err(format!("a volume has from {least} to {most}"));

@@ -24,7 +24,7 @@ pub use host::LyingHost;
 pub use keyserver::Keyserver;
 pub use library::{Library, checkout};
 pub use load::Load;
-pub use network::Network;
+pub use network::{Capture, Network};
 pub use origin::{Exchange, Gate, Origin, closed_port};
 pub use pebble::Pebble;
 pub use phoenix::Phoenix;

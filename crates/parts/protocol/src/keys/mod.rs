@@ -5,6 +5,7 @@
 //! keys in the keyserver too. Those in [`owner`] travel only on the attested channel.
 
 mod client;
+mod openssl;
 pub mod owner;
 mod rules;
 pub mod session;
@@ -14,6 +15,7 @@ mod wire;
 use std::fmt;
 
 pub use client::{Client, ClientError};
+pub use openssl::openssl_config;
 pub use rules::{Edges, KeyType, Pass, Principal, Purpose, Rules};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;

@@ -63,11 +63,25 @@ pub async fn serve_callers(keys: &Arc<Keys>, listeners: Vec<UnixListener>) -> In
     std::future::pending().await
 }
 
+/// Answers a caller that is connected already, as `user`.
+pub fn serve_one(keys: &Arc<Keys>, stream: UnixStream, user: u32) -> io::Result<()> {
+    seat(keys, &Arc::default(), stream, Caller { user, groups: Vec::new() })
+}
+
 fn admit(keys: &Arc<Keys>, door: &Arc<Mutex<Door>>, it: tokio::net::UnixStream) -> io::Result<()> {
     let stream = it.into_std()?;
     let Credentials { uid: user, gid, mut groups, .. } = Credentials::of(&stream)?;
     groups.push(gid);
-    let connection = Connection::new(keys.clone(), Caller { user, groups });
+    seat(keys, door, stream, Caller { user, groups })
+}
+
+fn seat(
+    keys: &Arc<Keys>,
+    door: &Arc<Mutex<Door>>,
+    stream: UnixStream,
+    caller: Caller,
+) -> io::Result<()> {
+    let (user, connection) = (caller.user, Connection::new(keys.clone(), caller));
     let stranger = match connection.is_welcome() {
         true => door.lock().seat_guest(user).map(|()| None)?,
         false => Some(door.lock().seat_stranger(user, stream.try_clone()?)),

@@ -20,7 +20,7 @@ mod tests;
 use std::fmt::Display;
 use std::io::Write;
 
-pub use accept::serve_callers;
+pub use accept::{serve_callers, serve_one};
 pub use connection::{Caller, Connection};
 pub use keys::Keys;
 pub use leases::lease;

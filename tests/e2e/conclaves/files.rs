@@ -1,0 +1,81 @@
+//! The file shield, and what is measured.
+
+use fixtures::{assert_contains, canary};
+
+use super::*;
+
+#[test]
+fn each_path_is_protected_by_its_longest_prefix_and_all_else_is_read_only_or_in_memory() {
+    let Some(setup) = stage() else { return };
+    let marker = canary();
+    setup.write("pages/page", "page").write("seed/seed", "seed").write("marker", &marker);
+    let lines = "cat /data/pages/page /data/scratch/*; echo; ls /data/kept /data/open /tmp; cd /
+        for folder in data/kept data/open data/scratch data/pages tmp etc usr/bin . proc/sys dev; do
+            mkdir -p $folder 2>/dev/null
+            test $folder = data/open && from=/data/pages/page || from=/run/secrets/marker
+            cp $from $folder/new 2>/dev/null && echo wrote $folder
+        done; true";
+    let file = script("app", lines)
+        + "secrets = 'marker'\nvolumes = ['scratch', 'open', 'data', 'pages']\n"
+        + &volume("data", "/data", "vericrypt")
+        + &volume("open", "/data/open", "plain")
+        + "from = 'open'\n"
+        + &volume("pages", "/data/pages", "authenticated")
+        + "from = 'pages'\n"
+        + &volume("scratch", "/data/scratch", "ephemeral")
+        + "from = 'seed'\n";
+    let wrote = "wrote data/kept\nwrote data/open\nwrote data/scratch\nwrote tmp\n";
+    assert_eq!(
+        finish(&setup, &file, "app").success(),
+        format!("pageseed\n/data/open:\n\n/tmp:\n{wrote}")
+    );
+    let second = format!("pageseed\n/data/kept:\nnew\n\n/data/open:\nnew\n\n/tmp:\n{wrote}");
+    assert_eq!(finish(&setup, &file, "app").success(), second);
+    assert_eq!(fs::read_to_string(setup.path("open/new")).unwrap(), "page");
+    fs::remove_file(setup.path("marker")).unwrap();
+    assert!(!hosts_files(&setup).holds(&marker));
+}
+
+#[test]
+fn root_in_a_conclave_cannot_undo_its_mounts_or_see_the_host_or_another_members_files() {
+    let Some(setup) = stage() else { return };
+    let lines = format!(
+        "mount -o remount,rw / && echo remounted; unshare -Um true && echo unshared
+         mknod /tmp/disk b 7 0 && echo made a device; ls /proc/1/root/ && echo entered
+         ls {} /theirs/. /run/secrets/ca.pem; ls /proc | grep -c '^{}$'; true",
+        setup.state().display(),
+        std::process::id()
+    );
+    let file = script("app", &lines)
+        + &script("other", "")
+        + "secrets = 'ca.pem'\nvolumes = 'v'\n"
+        + &volume("v", "/theirs", "ephemeral");
+    assert_eq!(finish(&setup, &file, "app").success(), "0\n");
+}
+
+#[test]
+fn a_program_and_its_library_are_measured_and_a_change_after_the_start_does_not_reach_them() {
+    let Some(setup) = stage() else { return };
+    let build = |word: &str, ending: &str| {
+        setup.write("word.c", format!("const char *word(void) {{ return \"{word}\"; }}"));
+        setup.write("app.c", format!("#include <stdio.h>\nconst char *word(void);\nint main(void) {{ return printf(\"%s{ending}\", word()) < 0; }}"));
+        let line =
+            "cc -shared -fPIC word.c -o libword.so && cc app.c -o app -L. -lword -Wl,-rpath,$PWD";
+        run(setup.program("sh").args(["-c", line])).success();
+    };
+    let identity = || setup.run(&[&RUN[..], &["--print-policy"]].concat()).success();
+    setup.write(
+        "conclave.toml",
+        script("app", "read go; ./app; ls 2>&1") + "files = 'app'\nonly_measured = true\n",
+    );
+    let builds = [("changed", "!"), ("first", "?"), ("first", "!")];
+    let [library, program, first] =
+        builds.map(|(word, ending)| (build(word, ending), identity()).1);
+    assert!(first != library && first != program && first == identity());
+
+    let _conclave = start(&setup);
+    build("changed", "?");
+    let printed = type_in(&setup, &["app", "--state", "state"], "go\n").stdout;
+    assert!(printed.starts_with("first!"), "{printed}");
+    assert_contains(&printed, "ls: not found");
+}
