@@ -55,6 +55,13 @@ impl Timing {
         Ok(Self { clock: owners_clock(home)?, servers, configured })
     }
 
+    /// For a conclave on the owner's own machine. It leaves their choice of servers as it is.
+    pub(crate) fn of_owner(home: &Home) -> Result<Self, Failure> {
+        let table = home.time_servers()?;
+        let (configured, clock) = (table.is_some(), clock(table.clone())?);
+        Ok(Self { clock, servers: table.map_or_else(|| Self::own_server(home), Ok)?, configured })
+    }
+
     fn own_server(home: &Home) -> Result<Table, Failure> {
         let server = Server::new(&home.time_key()?);
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;

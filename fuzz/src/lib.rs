@@ -27,6 +27,7 @@ pub mod site_file;
 pub mod snp_report;
 pub mod time;
 pub mod tpm_quote;
+pub mod volume;
 pub mod waf_body;
 pub mod waf_rules;
 
@@ -82,6 +83,7 @@ targets! {
     snp_report,
     time,
     tpm_quote,
+    volume,
     waf_body,
     waf_rules,
 }

@@ -1,6 +1,7 @@
 //! `phoenix volume`: file systems in a folder of an untrusted host. Each command starts a conclave,
 //! and its fsserver does the work.
 
+mod anchor;
 mod create;
 mod files;
 mod mount;

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use channel::{Call, CallError, Client, LocalStream};
@@ -14,6 +14,7 @@ use manifest::{Manifest, Role};
 use platform::Choice;
 
 use super::Place;
+use super::anchor::Anchoring;
 use crate::failure::Failure;
 use crate::host::GRACE;
 use crate::members::fsclient::CALLS;
@@ -29,7 +30,9 @@ pub(super) struct Server {
     conclave: Conclave,
     orders: Orders,
     calls: Option<LocalStream>,
-    folders: Vec<PathBuf>,
+    /// The fsserver's, without its descriptors.
+    setup: Setup,
+    anchoring: Option<Anchoring>,
 }
 
 struct Orders {
@@ -63,26 +66,35 @@ impl Server {
             state.home().sim_root()?,
             Some(&collateral),
         );
+        let anchoring = Anchoring::start(&folder, purpose, state, &platform).await;
+        let anchoring = anchoring.map_err(|cause| about(&place.path, cause))?;
+        let (mut manifest, mut setup) = (Manifest::volume(), Setup { folders, ..Setup::default() });
+        if let Some(Anchoring { timing, .. }) = &anchoring {
+            (manifest, setup) = (timing.measure(manifest), timing.add_to(setup));
+        }
         let ((orders, their_orders), (calls, their_calls)) =
             (UnixStream::pair()?, UnixStream::pair()?);
         let setups = [
-            (Role::Fsserver, setup(ORDERS, their_orders.into(), folders.clone())),
-            (Role::Fsclient, setup(CALLS, their_calls.into(), Vec::new())),
+            (Role::Fsserver, handing(ORDERS, their_orders.into(), setup.clone())),
+            (Role::Fsclient, handing(CALLS, their_calls.into(), Setup::default())),
         ];
-        let conclave = Conclave::start(&Manifest::volume(), &platform, setups).await?;
+        let conclave = Conclave::start(&manifest, &platform, setups).await?;
         conclave.ready().await?;
         let orders = Orders {
             client: Client::new(LocalStream::new(orders)?, LIMIT),
             path: place.path.clone(),
         };
         let (state, io, root) = (state.path().into(), place.io, place.root);
-        match orders.give(&Open { folder: folder.into(), state, purpose, io, root }).await {
+        let provisioner = anchoring.as_ref().map(|anchoring| anchoring.provisioner.clone());
+        let open = Open { folder: folder.into(), state, purpose, io, root, provisioner };
+        match orders.give(&open).await {
             Ok(opened) => Ok(Self {
                 opened,
                 conclave,
                 orders,
                 calls: Some(LocalStream::new(calls)?),
-                folders,
+                setup,
+                anchoring,
             }),
             Err(failure) => {
                 _ = conclave.stop(GRACE).await;
@@ -105,7 +117,7 @@ impl Server {
     }
 
     pub(super) async fn serve_fuse(&self, device: OwnedFd) -> Result<(), Failure> {
-        self.conclave.reload(Role::Fsserver, setup(FUSE, device, self.folders.clone())).await?;
+        self.conclave.reload(Role::Fsserver, handing(FUSE, device, self.setup.clone())).await?;
         self.order(&ServeFuse).await
     }
 
@@ -124,6 +136,7 @@ impl Server {
     pub(super) fn warn(&self, state: &State) {
         let state = shell_path(state.path());
         match self.opened.protection {
+            Protection::Vericrypt if self.anchoring.is_some() => {}
             Protection::Vericrypt => log(format!(
                 "this volume has no provisioner, so it is only as fresh as its state folder, {state}, \
                  which also holds its key"
@@ -148,10 +161,14 @@ impl Orders {
     }
 
     fn failure(&self, cause: impl Display) -> Failure {
-        Failure::new(format!("{}: {cause}", shell_path(&self.path)))
+        about(&self.path, cause)
     }
 }
 
-fn setup(name: &str, descriptor: OwnedFd, folders: Vec<PathBuf>) -> Setup {
-    Setup { descriptors: vec![(name.into(), Handed::new(descriptor))], folders, ..Setup::default() }
+fn about(volume: &Path, cause: impl Display) -> Failure {
+    Failure::new(format!("{}: {cause}", shell_path(volume)))
+}
+
+fn handing(name: &str, descriptor: OwnedFd, setup: Setup) -> Setup {
+    Setup { descriptors: vec![(name.into(), Handed::new(descriptor))], ..setup }
 }

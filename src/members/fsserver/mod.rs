@@ -1,15 +1,17 @@
 //! The fsserver, as a member. Keys and roots exist only here, never in the command.
 
+mod anchor;
 mod open;
 pub(crate) mod orders;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use anchor::Provisioner;
 use channel::{Call, LocalStream, Request, Response};
 use conclave::Member;
 use fsserver::{FileSystem, Mounted, Owner, Volume};
-pub(crate) use open::VOLUMES;
+pub(crate) use open::{VOLUMES, await_release};
 use orders::{
     AwaitUnmount, Check, Checked, Close, Export, FUSE, LIMIT, ORDERS, Open, Opened, Purpose,
     Resize, ServeFuse,
@@ -75,7 +77,8 @@ fn answer<C: Call>(
 
 impl Server {
     fn open(&self, order: Open) -> Result<Opened, Failure> {
-        let (disk, protection) = order.disk()?;
+        let (disk, protection) = order.disk(&self.member)?;
+        conclave::forbid_new_rings()?;
         let is_read_only = disk.is_read_only();
         let files = match order.purpose {
             Purpose::Create { .. } | Purpose::Draft { .. } => {

@@ -5,11 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use disk::{Anchor, Disk, FolderAnchor, HostFile, Io, Label, Options, Protection};
+use conclave::Member;
+use disk::{Anchor, Disk, FolderAnchor, HostFile, Label, Options, Protection};
 use notation::{Format, Size, file};
 use secret::Digest;
 use serde::{Deserialize, Serialize};
 
+use super::anchor::RemoteAnchor;
 use super::orders::{Open, Purpose};
 use crate::failure::Failure;
 
@@ -27,20 +29,22 @@ const RESIDENT: Format = Format::new("record of a volume's place", 1);
 
 impl Open {
     /// Also gives the protection of what is in the folder, which an ephemeral disk does not show.
-    pub(super) fn disk(&self) -> Result<(Disk, Protection), Failure> {
+    pub(super) fn disk(&self, member: &Member) -> Result<(Disk, Protection), Failure> {
         let (folder, options) = (Path::new(&self.folder), Options::default());
         let host = match self.purpose {
             Purpose::Create { blocks, protection } => {
-                let (host, label) = (HostFile::create(folder, self.io)?, Label::new(protection));
-                let disk =
-                    Disk::create(Box::new(host), self.anchor(&label)?, label, blocks, &options)?;
+                let (host, mut label) =
+                    (HostFile::create(folder, self.io)?, Label::new(protection));
+                label.id = self.provisioner.as_ref().map_or(label.id, |it| it.volume);
+                let anchor = self.anchor(member, &label)?;
+                let disk = Disk::create(Box::new(host), anchor, label, blocks, &options)?;
                 return self.remember(Resident::Volume(label)).map(|()| (disk, protection));
             }
             Purpose::Draft { blocks } => {
                 let scratch = Box::new(HostFile::scratch(folder, self.io)?);
                 return Ok((Disk::ephemeral(scratch, blocks, &options)?, Protection::Verity));
             }
-            _ => self.host(HostFile::open_read_only)?,
+            _ => await_release(|| HostFile::open_read_only(folder, self.io))?,
         };
         let (label, expected) = (Label::read(&host)?, self.recall()?);
         let is_accepted = self.purpose == Purpose::Accept;
@@ -63,12 +67,13 @@ impl Open {
         let mut disk = match (found, self.purpose) {
             (Resident::Image(root), _) => Disk::open_image(Box::new(host), root, &options)?,
             (_, Purpose::Read | Purpose::Ephemeral) => {
-                Disk::open_read_only(Box::new(host), self.anchor(&label)?, &options)?
+                Disk::open_read_only(Box::new(host), self.anchor(member, &label)?, &options)?
             }
             _ => {
                 drop(host);
                 let open = if is_accepted { Disk::accept } else { Disk::open };
-                open(Box::new(self.host(HostFile::open)?), self.anchor(&label)?, &options)?
+                let host = await_release(|| HostFile::open(folder, self.io))?;
+                open(Box::new(host), self.anchor(member, &label)?, &options)?
             }
         };
         if expected.is_none() || is_accepted {
@@ -86,18 +91,10 @@ impl Open {
         self.remember(Resident::Image(root)).map(|()| root)
     }
 
-    /// `umount` returns before the last server has closed the volume, so this waits up to 2 s.
-    fn host(&self, open: fn(&Path, Io) -> disk::Result<HostFile>) -> disk::Result<HostFile> {
-        for _ in 0..40 {
-            match open(Path::new(&self.folder), self.io) {
-                Err(disk::Error::InUse) => std::thread::sleep(Duration::from_millis(50)),
-                opened => return opened,
-            }
+    fn anchor(&self, member: &Member, label: &Label) -> Result<Box<dyn Anchor>, Failure> {
+        if let Some(provisioner) = &self.provisioner {
+            return Ok(Box::new(RemoteAnchor::open(member, provisioner)?));
         }
-        Err(disk::Error::InUse)
-    }
-
-    fn anchor(&self, label: &Label) -> Result<Box<dyn Anchor>, Failure> {
         let state = Path::new(&self.state);
         Ok(Box::new(match self.purpose {
             Purpose::Create { .. } => FolderAnchor::create(state, label.id)?,
@@ -123,4 +120,15 @@ impl Open {
     fn volumes(&self) -> PathBuf {
         Path::new(&self.state).join(VOLUMES)
     }
+}
+
+/// `umount` returns before the last server has closed the volume, so this waits up to 2 s.
+pub(crate) fn await_release<T>(open: impl Fn() -> disk::Result<T>) -> disk::Result<T> {
+    for _ in 0..40 {
+        match open() {
+            Err(disk::Error::InUse) => std::thread::sleep(Duration::from_millis(50)),
+            opened => return opened,
+        }
+    }
+    Err(disk::Error::InUse)
 }

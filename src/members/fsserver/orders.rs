@@ -23,6 +23,8 @@ pub(crate) struct Open {
     pub(crate) io: Io,
     /// Of a read-only volume, in place of the one in the state folder.
     pub(crate) root: Option<Digest>,
+    /// With none, the state folder anchors the volume.
+    pub(crate) provisioner: Option<super::Provisioner>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! `phoenix volume`.
 
+mod anchors;
 mod commands;
 mod host;
 mod mounts;

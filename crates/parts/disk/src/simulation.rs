@@ -172,6 +172,8 @@ impl std::fmt::Debug for SimulatedHost {
 
 #[derive(Clone, Debug)]
 pub struct MemoryAnchor {
+    /// What [`Anchor::may_accept`] says. Each clone has its own.
+    pub accepts: bool,
     key: Key,
     state: Arc<Mutex<(Option<Mark>, Option<Outage>)>>,
 }
@@ -185,7 +187,7 @@ pub enum Outage {
 
 impl MemoryAnchor {
     pub fn new(key: Key) -> Self {
-        Self { key, state: Arc::default() }
+        Self { accepts: true, key, state: Arc::default() }
     }
 
     pub fn set_outage(&self, outage: Option<Outage>) {
@@ -214,6 +216,10 @@ impl Anchor for MemoryAnchor {
 
     fn read(&mut self) -> Result<Option<Mark>> {
         Ok(self.mark())
+    }
+
+    fn may_accept(&self) -> bool {
+        self.accepts
     }
 
     fn swap(&mut self, old: Option<&Mark>, new: &Mark) -> Result<()> {

@@ -88,7 +88,9 @@ impl Store {
         checked: bool,
     ) -> Result<Vec<Entry>> {
         let mut entries = Vec::with_capacity(slots.len());
-        self.outgoing.resize(BATCH * BLOCK, 0);
+        if self.outgoing.is_empty() {
+            self.outgoing = vec![0; BATCH * BLOCK];
+        }
         for slots in slots.chunks(BATCH) {
             let places = slots.iter().zip(self.outgoing.chunks_mut(BLOCK));
             for ((&slot, stored), (place, plain)) in places.zip(&mut blocks) {

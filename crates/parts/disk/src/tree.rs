@@ -148,9 +148,14 @@ impl Tree {
             };
             visit(Visit::Node(place, entry, &node))?;
             if place.level > 1 {
-                let level = place.level - 1;
-                let child = |index| (Place { level, index }, node.entry(index));
-                ahead.extend(place.children().rev().map(child));
+                // A dirty child that was never written is still a hole in its parent.
+                let (child, Range { start, end }) =
+                    (|index| Place { level: place.level - 1, index }, place.children());
+                let mut children: Vec<_> = node.filled(place).map(|(index, _)| index).collect();
+                children.extend(self.dirty.range(child(start)..child(end)).map(|(it, _)| it.index));
+                children.sort_unstable();
+                children.dedup();
+                ahead.extend(children.iter().rev().map(|&index| (child(index), node.entry(index))));
             }
         }
         Ok(())
@@ -171,7 +176,10 @@ impl Node {
 
     /// The children of the node at `place` that are not holes.
     pub(crate) fn filled(&self, place: Place) -> impl Iterator<Item = (u32, Entry)> {
-        place.children().map(|index| (index, self.entry(index))).filter(|it| !it.1.is_hole())
+        let stored = place.children().zip(self.0.as_chunks::<ENTRY>().0);
+        stored
+            .filter(|(_, it)| !matches!(it, [0, 0, 0, 0, ..]))
+            .map(|(index, it)| (index, Entry::decode(it)))
     }
 }
 

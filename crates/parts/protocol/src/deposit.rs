@@ -4,7 +4,6 @@
 //!
 //! An owner calls [`Put`], and a conclave starts at [`Drawer::open`].
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -67,9 +66,9 @@ pub struct Put {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Intent {
-    /// Whether or not it is there.
+    /// Whether or not it is there. It takes back an `Accept` that was not used.
     Store,
-    /// Only if it is there.
+    /// Only if it is there. It can be repeated at any time.
     Renew,
     /// Also lets the next conclave that swaps take an older copy of the volume.
     Accept,
@@ -143,12 +142,12 @@ impl StoreKeys {
 }
 
 /// A conclave's hold on one deposit.
+#[derive(Debug)]
 pub struct Drawer {
+    id: DepositId,
     addresses: Vec<SocketAddr>,
     credential: Credential,
     clock: Clock,
-    /// From the signed terms. It judges each provisioner that is asked to swap.
-    policy: Policy,
     link: Option<Client>,
 }
 
@@ -190,31 +189,22 @@ impl Drawer {
         clock: &Clock,
     ) -> Result<(Self, Secret, Anchored), DrawError> {
         let credential = Credential::Attested { attester, key: Some(id.handle()) };
-        let mut outcome = Err(DialError::NoAddress.into());
-        for &address in addresses {
-            let draw = async {
-                let (stream, peer) = dial(&[address], &credential, None, clock).await?;
-                let client = Client::new(stream, LIMIT);
-                let (deposit, anchored) = client.call(&Draw, DEADLINE).await?;
-                let (Terms { policy, .. }, secret) =
-                    deposit.verify(&id).ok_or(DrawError::Forged)?;
-                peer.admit(&policy, clock.now())?;
-                let (addresses, credential) = (addresses.to_vec(), credential.clone());
-                let (clock, link) = (clock.clone(), Some(client));
-                Ok((Self { addresses, credential, clock, policy, link }, secret.clone(), anchored))
-            };
-            outcome = draw.await;
-            if outcome.is_ok() {
-                break;
-            }
-        }
-        outcome
+        let mut drawer = Self {
+            id,
+            addresses: addresses.to_vec(),
+            credential,
+            clock: clock.clone(),
+            link: None,
+        };
+        let (link, secret, anchored) = drawer.draw().await?;
+        drawer.link = Some(link);
+        Ok((drawer, secret, anchored))
     }
 
     /// See [`Swap`]. It goes from replica to replica for up to 30 seconds.
     pub async fn swap(&mut self, old: Option<&[u8]>, new: &[u8]) -> Result<bool, DrawError> {
-        let (swap, start) =
-            (Swap { old: old.map(ByteBuf::from), new: ByteBuf::from(new) }, Instant::now());
+        let swap = Swap { old: old.map(ByteBuf::from), new: ByteBuf::from(new) };
+        let start = Instant::now();
         loop {
             let was_linked = self.link.is_some();
             match self.try_swap(&swap).await {
@@ -228,19 +218,36 @@ impl Drawer {
     }
 
     async fn try_swap(&mut self, swap: &Swap) -> Result<bool, DrawError> {
-        let Self { addresses, credential, clock, policy, link } = self;
-        let client = match link.take() {
-            Some(client) => client,
-            None => Client::new(dial(addresses, credential, Some(policy), clock).await?.0, LIMIT),
+        let link = match self.link.take() {
+            Some(link) => link,
+            // An upgraded provisioner is named only by newer terms.
+            None => self.draw().await?.0,
         };
-        let swapped = client.call(swap, DEADLINE).await?;
-        *link = Some(client);
+        let swapped = link.call(swap, DEADLINE).await?;
+        self.link = Some(link);
         Ok(swapped)
     }
-}
 
-impl fmt::Debug for Drawer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Drawer").field("addresses", &self.addresses).finish_non_exhaustive()
+    async fn draw(&self) -> Result<(Client, Secret, Anchored), DrawError> {
+        let mut outcome = Err(DialError::NoAddress.into());
+        for &address in &self.addresses {
+            outcome = self.draw_from(address).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn draw_from(
+        &self,
+        address: SocketAddr,
+    ) -> Result<(Client, Secret, Anchored), DrawError> {
+        let (stream, peer) = dial(&[address], &self.credential, None, &self.clock).await?;
+        let link = Client::new(stream, LIMIT);
+        let (deposit, anchored) = link.call(&Draw, DEADLINE).await?;
+        let (terms, secret) = deposit.verify(&self.id).ok_or(DrawError::Forged)?;
+        peer.admit(&terms.policy, self.clock.now())?;
+        Ok((link, secret.clone(), anchored))
     }
 }

@@ -20,5 +20,5 @@ pub use init::run_init;
 pub use member::{Member, MemberError, run_member};
 pub use parent::{Conclave, ConclaveError, evidence, identity};
 pub use randomness::check_randomness;
-pub use sandbox::sandbox_support;
+pub use sandbox::{forbid_new_rings, sandbox_support};
 pub use setup::{Handed, Setup};

@@ -78,3 +78,12 @@ fn a_state_folder_anchors_across_processes_and_outlives_a_torn_write() {
     Disk::accept(Box::new(old.clone()), anchor(), &SMALL).unwrap();
     assert!(model.matches(&open(&old).unwrap()));
 }
+
+#[test]
+fn without_the_owners_word_neither_an_older_copy_nor_a_new_volume_takes_the_anchor() {
+    let (mut volume, disk) = Volume::create(Protection::Vericrypt);
+    volume.anchor.accepts = false;
+    assert!(volume.accept().unwrap_err().to_string().contains("owner has not allowed"));
+    let (host, anchor) = (Box::new(SimulatedHost::default()), Box::new(volume.anchor.clone()));
+    assert!(matches!(Disk::create(host, anchor, disk.label(), 9, &SMALL), Err(Error::Exists)));
+}

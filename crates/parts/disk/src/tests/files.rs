@@ -58,3 +58,16 @@ fn a_newer_format_is_named_and_left_alone() {
     assert!(volume.accept().unwrap_err().to_string().contains("has format version 2"));
     assert!(volume.host.bytes() == before);
 }
+
+/// Each has block 1 in its tree and block 200 in its log. They are never written again.
+#[test]
+fn a_volume_of_format_1_still_opens() {
+    let key = secret::Key::try_from(secret::Secret::new(vec![1; 32])).unwrap();
+    for stored in [&include_bytes!("format-1.vericrypt")[..], include_bytes!("format-1.crypt")] {
+        let volume = Volume { anchor: MemoryAnchor::new(key.clone()), ..Volume::default() };
+        let (blocks, mark) = stored.split_at(stored.len() / BLOCK * BLOCK);
+        volume.host.set_bytes(blocks.to_vec());
+        volume.anchor.set_mark(Some(crate::Mark::decode(mark).unwrap()));
+        assert!(Model([(1, 1), (200, 2)].into()).matches(&volume.open().unwrap()));
+    }
+}

@@ -118,6 +118,11 @@ fn an_image_is_in_the_clear_and_the_same_blocks_give_the_same_root() {
     };
     let (root, host, model) = export([0, 125, 70_000]);
     assert_eq!(root, export([70_000, 0, 125]).0);
+    // Users pin roots, so no build may give another.
+    assert_eq!(
+        root.to_string(),
+        "20fdcf56b526f933494d22cb0c0b1d8ac03268a5c1be37170597081e61576145"
+    );
     let mut image = Disk::open_image(Box::new(host.clone()), root, &SMALL).unwrap();
     assert!(model.matches(&image) && shows(&host));
     assert!(matches!(image.discard(0, 1), Err(Error::ReadOnly)));

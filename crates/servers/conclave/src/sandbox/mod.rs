@@ -10,6 +10,7 @@ use std::path::PathBuf;
 pub(crate) use files::can_read_resolver_files;
 use manifest::{Role, Sandbox};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+pub use syscalls::forbid_new_rings;
 
 use crate::process::log;
 
@@ -31,7 +32,7 @@ pub(crate) fn enter(role: Role, profile: Sandbox, folders: &[PathBuf]) -> io::Re
     let kept = capabilities(None)?.effective & CapabilitySet::DAC_OVERRIDE;
     let inheritable = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable })?;
-    if !syscalls::confine(profile)? {
+    if !syscalls::confine(role, profile)? {
         log(format_args!(
             "seccomp is not available, so the {role}'s system calls are not confined"
         ));

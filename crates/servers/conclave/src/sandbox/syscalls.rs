@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use libc::*;
-use manifest::Sandbox;
+use manifest::{Role, Sandbox};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule, TargetArch,
@@ -54,11 +54,25 @@ const ALLOWED_HERE: &[c_long] = &[38];
 const ALLOWED_HERE: &[c_long] = &[];
 
 /// Returns whether the kernel has seccomp.
-pub(super) fn confine(profile: Sandbox) -> io::Result<bool> {
+pub(super) fn confine(role: Role, profile: Sandbox) -> io::Result<bool> {
+    apply(|architecture| filter(role, profile, architecture))
+}
+
+/// seccomp does not see the calls that go through a ring of io_uring. So an fsserver makes its
+/// rings, restricts each to one file, and calls this before it serves anyone.
+pub fn forbid_new_rings() -> io::Result<()> {
+    let rules = NEW_RINGS.map(|call| (call, Vec::new())).into();
+    let refuse = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    apply(|it| SeccompFilter::new(rules, SeccompAction::Allow, refuse, it)?.try_into()).map(drop)
+}
+
+const NEW_RINGS: [c_long; 2] = [SYS_io_uring_setup, SYS_io_uring_register];
+
+fn apply(filter: impl FnOnce(TargetArch) -> Result<BpfProgram, BackendError>) -> io::Result<bool> {
     let failed =
         |error: &dyn std::fmt::Display| io::Error::other(format!("seccomp failed: {error}"));
     let Ok(architecture) = std::env::consts::ARCH.try_into() else { return Ok(false) };
-    let filter = filter(profile, architecture).map_err(|error| failed(&error))?;
+    let filter = filter(architecture).map_err(|error| failed(&error))?;
     match seccompiler::apply_filter_all_threads(&filter) {
         Ok(()) => Ok(true),
         Err(seccompiler::Error::Seccomp(error))
@@ -70,7 +84,11 @@ pub(super) fn confine(profile: Sandbox) -> io::Result<bool> {
     }
 }
 
-fn filter(profile: Sandbox, architecture: TargetArch) -> Result<BpfProgram, BackendError> {
+fn filter(
+    role: Role,
+    profile: Sandbox,
+    architecture: TargetArch,
+) -> Result<BpfProgram, BackendError> {
     let always = |&call| (call, Vec::new());
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().chain(ALLOWED_HERE).map(always).collect();
     let int = |value: c_int| u64::from(value.cast_unsigned());
@@ -94,6 +112,11 @@ fn filter(profile: Sandbox, architecture: TargetArch) -> Result<BpfProgram, Back
         // No Unix sockets: behind those are the host's container engine and service manager.
         rules.insert(SYS_socket, one_of(0, any, &[AF_INET, AF_INET6].map(int))?);
         rules.extend([SYS_bind, SYS_connect].iter().map(always));
+    }
+    if role == Role::Fsserver {
+        // Another filter can only take calls away.
+        rules.extend(NEW_RINGS.iter().chain(&[SYS_io_uring_enter, SYS_seccomp]).map(always));
+        rules.entry(SYS_prctl).or_default().extend(one_of(0, any, &[int(PR_SET_NO_NEW_PRIVS)])?);
     }
     let otherwise = SeccompAction::Errno(ENOSYS.cast_unsigned());
     SeccompFilter::new(rules, otherwise, SeccompAction::Allow, architecture)?.try_into()

@@ -141,7 +141,10 @@ impl Registry {
         }
         // A locked deposit's mark is still in the store, and these keys can read it.
         let known = Known { anchor: self.newest_anchor(&handle, &put.keys)?, ..known };
-        let anchored = Anchored { accepts: put.intent == Intent::Accept, ..known.anchored() };
+        let mut anchored = known.anchored();
+        if put.intent != Intent::Renew {
+            anchored.accepts = put.intent == Intent::Accept;
+        }
         known.put_anchor(&handle, &put.keys, anchored, &mut change.batch);
         Ok(change)
     }

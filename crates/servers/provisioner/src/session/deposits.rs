@@ -138,7 +138,7 @@ impl Provisioner {
         }
     }
 
-    async fn ask_for_deposits(self: &Arc<Self>, handles: &[PublicKey]) {
+    pub(crate) async fn ask_for_deposits(self: &Arc<Self>, handles: &[PublicKey]) {
         let call = &ShareDeposits(handles.to_vec());
         let asked = self.replicas.iter().map(|replica| async move {
             let (keys, giver) = replica.call(self, call, DEADLINE).await?;

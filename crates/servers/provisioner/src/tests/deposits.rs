@@ -140,3 +140,34 @@ async fn replaying_older_rows_brings_back_neither_a_mark_nor_a_policy() {
         assert!(world.draw(id, Role::Fsserver, "good").await.is_err());
     }
 }
+
+#[tokio::test]
+async fn a_replica_gets_a_deposits_keys_only_if_its_policy_accepts_that_replica() {
+    let world = World::start(Clock::manual(NOW).0).await;
+    let id = world.put("good", "secret", Intent::Store).await;
+    let first = world.running.as_ref().unwrap().2.clone();
+    // Another deposit is what lets the second build connect at all.
+    let Put { deposit, keys, .. } = world.deposit(["changed", "good"], "other", Intent::Store);
+    let ((terms, secret), signer) = (deposit.verify(&id).unwrap(), Signer::generate());
+    let (deposit, other) =
+        (Deposit::sign(&signer, &terms, secret.clone()), DepositId(signer.public_key()));
+    world.as_owner(0, &Put { id: other, deposit, keys, intent: Intent::Store }).await.unwrap();
+    for (build, accepted) in [("changed", false), ("good", true)] {
+        let (folder, peers) = (tempfile::tempdir().unwrap(), vec![world.address()]);
+        let (settings, attester) = (
+            Settings { peers, ..first.settings.clone() },
+            world.attester(Role::Provisioner, build),
+        );
+        let second =
+            Provisioner::open(settings, folder.path(), attester, None, world.clock.clone())
+                .unwrap();
+        let (snapshot, position) =
+            (first.registry.lock().snapshot().unwrap(), *first.position.borrow());
+        second.registry.lock().apply(snapshot, position).unwrap();
+        let handles = [id, other].map(|id| id.handle().public_key());
+        second.ask_for_deposits(&handles).await;
+        // The other's keys are given to "changed", which does not take them from a "good" giver.
+        let open = handles.map(|handle| second.deposits.get(&handle).unwrap().open.is_some());
+        assert_eq!(open, [accepted, false], "{build}");
+    }
+}
