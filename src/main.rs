@@ -84,6 +84,9 @@ enum Command {
     Image(image::Command),
     /// Keep locks and shared memory for the programs on this machine
     Memserver(commands::memserver::Arguments),
+    /// A PKCS#11 device that signs for a keyserver
+    #[command(subcommand)]
+    Accelerator(commands::accelerator::Command),
     /// Serve signed time, by Roughtime
     Timeserver(timeserver::Arguments),
     /// Say what this machine offers, and what is missing
@@ -155,6 +158,7 @@ fn main() -> ExitCode {
             state().and_then(|state| block_on(timeserver::run(arguments, state)))
         }
         Command::Doctor(arguments) => block_on(doctor::run(arguments)),
+        Command::Accelerator(command) => commands::accelerator::run(command),
         Command::Evidence(command) => evidence::run(command),
         Command::Waf(command) => waf::run(&command),
         Command::Completions { shell } => {
@@ -165,6 +169,10 @@ fn main() -> ExitCode {
         }
         Command::Internal(process) => return members::run(process),
     };
+    exit_status(done)
+}
+
+fn exit_status(done: Result<(), Failure>) -> ExitCode {
     match done {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),

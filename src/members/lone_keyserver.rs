@@ -9,10 +9,11 @@ use std::{io, thread};
 use channel::{Credential, LocalStream};
 use conclave::Member;
 use keyserver::lone::{self, Keys, Seals, Settings, Store};
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::runtime::Builder;
 use tokio::sync::Semaphore;
 
-use super::{CALLERS, OWNER};
+use super::{CALLERS, DRIVER, LISTEN, OWNER};
 use crate::failure::Failure;
 use crate::output::log;
 
@@ -46,6 +47,8 @@ pub(super) async fn run(member: Member) -> Result<(), Failure> {
     on_thread("leases", async { match leasing.await {} })?;
 
     let (callers, owners) = (listeners(&member, CALLERS)?, listeners(&member, OWNER)?);
+    listeners(&member, DRIVER)?.into_iter().for_each(|drivers| keys.use_device(drivers));
+    serve_edges(&member, &keys)?;
     let reloads = async {
         while settings.changed().await.is_ok() {
             keys.set_admins(settings.borrow_and_update().admins.clone());
@@ -84,6 +87,21 @@ async fn serve_owners(
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
+}
+
+/// On a runtime of its own, with a thread for each core.
+fn serve_edges(member: &Member, keys: &Arc<Keys>) -> io::Result<()> {
+    let (sockets, keys) = (member.setup().listeners(LISTEN)?, keys.clone());
+    if sockets.is_empty() {
+        return Ok(());
+    }
+    let runtime = Builder::new_multi_thread().thread_name("edges").enable_all().build()?;
+    let sockets = {
+        let _inside = runtime.enter();
+        sockets.into_iter().map(TcpListener::from_std).collect::<io::Result<_>>()?
+    };
+    let serve = move || match runtime.block_on(lone::serve_edges(&keys, sockets)) {};
+    thread::Builder::new().name("edges".into()).spawn::<_, ()>(serve).map(drop)
 }
 
 /// For work that keys pass through.

@@ -22,15 +22,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
+use crate::commands::accelerator;
 use crate::failure::Failure;
 use crate::output::log;
 
-#[derive(Clone, Copy, Debug, clap::Subcommand)]
+#[derive(Clone, Debug, clap::Subcommand)]
 pub(crate) enum Process {
     Init,
     Member { role: Role },
     Reaper,
     Program,
+    Accelerator(accelerator::DriverArguments),
 }
 
 /// Sockets by the name of the key that gave their address.
@@ -41,10 +43,12 @@ pub(crate) const HTTP: &str = "http";
 pub(crate) const ADMIN: &str = "admin";
 pub(crate) const CALLERS: &str = "callers";
 pub(crate) const OWNER: &str = "owner";
+pub(crate) const DRIVER: &str = "driver";
 const SETTINGS: Format = Format::new("member's settings", 1);
 
 pub(crate) fn run(process: Process) -> ExitCode {
     match process {
+        Process::Accelerator(arguments) => crate::exit_status(accelerator::drive(arguments)),
         Process::Init => conclave::run_init(),
         Process::Reaper => shield::run_reaper(),
         Process::Program => shield::run_program(),

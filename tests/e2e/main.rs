@@ -8,6 +8,7 @@ mod fleet;
 mod harness;
 mod replicas;
 
+mod accelerator;
 mod access_log;
 mod acme;
 mod bad_requests;
@@ -25,6 +26,7 @@ mod firewall;
 mod floods;
 mod http2;
 mod key_store;
+mod keyless;
 mod keyserver;
 mod large_bodies;
 mod library;

@@ -21,6 +21,8 @@ struct Row {
     purposes: Vec<String>,
     heirs: bool,
     leased_for: Option<String>,
+    device: Option<secret::Digest>,
+    edges: Option<protocol::keys::Edges>,
     stub: String,
 }
 
@@ -41,14 +43,20 @@ pub(super) fn list(keys: &[Listed], json: bool) -> Result<(), Failure> {
     } else if rows.is_empty() {
         log("there are no keys");
     }
-    for Row { id, kind, users, groups, purposes, heirs, leased_for, .. } in rows {
+    for Row { id, kind, users, groups, purposes, heirs, leased_for, device, edges, .. } in rows {
+        let device = device.map(|it| format!(", on the device {it:.16}")).unwrap_or_default();
+        let owners = edges.iter().flat_map(|edges| &edges.owners);
+        let edges: String = owners.map(|owner| format!(", edges of {owner}")).collect();
         let users = users.iter().map(|id| format!("user {id}"));
         let callers: Vec<_> = users.chain(groups.iter().map(|id| format!("group {id}"))).collect();
         let (kind, purposes) =
             (kind.map(|it| it.to_string()).unwrap_or_default(), purposes.join(","));
         let heirs = if heirs { " and heirs" } else { "" };
         let lease = leased_for.map(|domain| format!(", leased for {domain}")).unwrap_or_default();
-        print(format!("{id:.16}  {kind:7}  {purposes}  {}{heirs}{lease}", callers.join(", ")));
+        print(format!(
+            "{id:.16}  {kind:7}  {purposes}  {}{heirs}{edges}{device}{lease}",
+            callers.join(", ")
+        ));
     }
     Ok(())
 }
@@ -70,6 +78,8 @@ impl Row {
             purposes: rules.purposes.iter().map(ToString::to_string).collect(),
             heirs: rules.heirs,
             leased_for: leased_for.clone(),
+            device: rules.device,
+            edges: rules.edges.clone(),
             stub: stub.to_pem(),
         }
     }

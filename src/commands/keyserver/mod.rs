@@ -23,12 +23,13 @@ pub(crate) use table::{Table, group, user};
 use table::{Unlocking, Wishes};
 use tee::{PlatformKind, Policy};
 
+use super::accelerator::Supervised;
 use crate::failure::Failure;
 use crate::host::{GRACE, Host, failure_of};
-use crate::members::{self, Listeners};
+use crate::members::{self, DRIVER, LISTEN, Listeners};
 use crate::output::{log, print, shell_path};
-use crate::signals;
 use crate::state::State;
+use crate::{listen, signals};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -50,6 +51,7 @@ pub(super) struct Running {
 }
 
 pub(super) const OWNER_SOCKET: &str = "owner.sock";
+const DRIVER_SOCKET: &str = "accelerator.sock";
 pub(super) const STORE: &str = "keys";
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -64,15 +66,22 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
     make_folder(&state)?;
     let _lock = state.lock()?;
     let start = async {
-        let sockets = Sockets::public(&wishes.settings.address, &state)?;
+        let for_edges = listen::bind(LISTEN, &wishes.listen)?;
+        let mut sockets = Sockets::public(&wishes.settings.address, &state)?;
+        for (_, socket) in &for_edges {
+            print(format!("phoenix: edges on {}", socket.local_addr()?));
+        }
+        sockets.listeners.extend(for_edges);
+        let driver = start_driver(&wishes, &mut sockets, &state).await?;
         let running = Running::start(&wishes, sockets, &state).await?;
         if wishes.unlock == Unlocking::Auto {
             let identity = running.link().await?.unlock(Some(wishes.seal)).await?;
             print(format!("phoenix: identity {identity}"));
         }
-        Ok::<_, Failure>(running)
+        Ok::<_, Failure>((running, driver))
     };
-    let Some(mut running) = stop.unless_asked(start).await.transpose()? else { return Ok(()) };
+    let started = stop.unless_asked(start).await.transpose()?;
+    let Some((mut running, mut driver)) = started else { return Ok(()) };
     let config = openssl_cnf::write(&state)?;
     print(format!("phoenix: start servers with OPENSSL_CONF={}", shell_path(&config)));
     print(format!("phoenix: ready on {}", wishes.settings.address));
@@ -86,6 +95,7 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
         tokio::select! {
             () = reloads => Failure::new("signals are no longer delivered"),
             never = running.keep_unlocked(wishes.seal), if wishes.unlock == Unlocking::Auto => never,
+            Some(never) = async { Some(driver.as_mut()?.keep().await) } => match never {},
             failure = failure_of(&running.conclave) => failure,
         }
     };
@@ -93,6 +103,17 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
         Some(failure) => Err(failure),
         None => stop.finish(running.stop()).await,
     }
+}
+
+async fn start_driver(
+    wishes: &Wishes,
+    sockets: &mut Sockets,
+    state: &State,
+) -> Result<Option<Supervised>, Failure> {
+    let Some(settings) = wishes.accelerator.clone() else { return Ok(None) };
+    let socket = state.path().join(DRIVER_SOCKET);
+    sockets.add(DRIVER, &socket, 0o600)?;
+    Supervised::start(settings, socket, vec![state.path().into()]).await.map(Some)
 }
 
 /// Servers that run as other users must get to `openssl.cnf` and the socket. All else in the folder
@@ -176,6 +197,9 @@ impl Running {
         let fixed = |it: &Wishes| (it.settings.address.clone(), it.seal, it.unlock);
         if fixed(&new) != fixed(first) {
             return Err(Failure::new("`socket`, `seal` and `unlock` change only with a restart"));
+        }
+        if (&new.listen, &new.accelerator) != (&first.listen, &first.accelerator) {
+            return Err(Failure::new("`listen` and `accelerator` change only with a restart"));
         }
         let setup = setup(&new, self.sockets.listeners.clone(), &self.state)?;
         Ok(self.conclave.reload(Role::Keyserver, self.host.timing.add_to(setup)).await?)

@@ -55,7 +55,7 @@ impl Sockets {
         sockets.add(OWNER, &owner, 0o600).map(|()| sockets)
     }
 
-    fn add(&mut self, name: &str, path: &Path, mode: u32) -> Result<(), Failure> {
+    pub(super) fn add(&mut self, name: &str, path: &Path, mode: u32) -> Result<(), Failure> {
         let added = patiently(|| channel::unix::listen(path)).and_then(|socket| {
             self.files.push(path.into());
             self.keep(name, socket);

@@ -20,6 +20,8 @@ use crate::state::State;
 pub(crate) struct Table {
     platform: platform::Settings,
     socket: Option<PathBuf>,
+    listen: List<edge::Address>,
+    accelerator: Option<accelerator::Settings>,
     seal: Sealing,
     unlock: Unlocking,
     admins: Names,
@@ -50,6 +52,9 @@ pub(super) struct Wishes {
     pub(super) seal: Sealing,
     pub(super) unlock: Unlocking,
     pub(super) settings: Settings,
+    /// For edges.
+    pub(super) listen: Vec<std::net::SocketAddr>,
+    pub(super) accelerator: Option<accelerator::Settings>,
 }
 
 impl Wishes {
@@ -86,7 +91,17 @@ impl Table {
         let address = Address::new(&named.unwrap_or_else(|| state.path().join("keyserver.sock")))
             .with_alias(alias(state), rustix::process::geteuid().as_raw());
         let settings = self.settings(file, address)?;
-        Ok(Wishes { platform: self.platform, time, seal: self.seal, unlock: self.unlock, settings })
+        let listen = self.listen.iter().map(|address| address.0).collect();
+        let accelerator = self.accelerator.map(|it| it.resolved(file));
+        Ok(Wishes {
+            platform: self.platform,
+            time,
+            seal: self.seal,
+            unlock: self.unlock,
+            settings,
+            listen,
+            accelerator,
+        })
     }
 
     fn settings(&self, file: &ConfigFile, address: Address) -> Result<Settings, ConfigError> {

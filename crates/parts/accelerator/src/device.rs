@@ -12,13 +12,20 @@ use x509_cert::der::Encode;
 use x509_cert::der::asn1::UintRef;
 
 use crate::calls::{DEADLINE, FRAME_LIMIT, Forget, Hash, Identify, Method, Sign, Wrapped};
-use crate::wrap::Pinned;
+use crate::wrap::wrap;
 
 /// A link to a driver. Clones share it, and it reconnects by itself.
 #[derive(Clone, Debug)]
 pub struct Device {
     client: Client,
     runtime: Handle,
+}
+
+/// A device that has shown the identity which a key's owner pinned. Only this can wrap a key.
+#[derive(Debug)]
+pub struct PinnedDevice<'a> {
+    device: &'a Device,
+    point: Vec<u8>,
 }
 
 /// A key that is wrapped for a device. Dropping it takes it out of the device.
@@ -53,12 +60,21 @@ impl Device {
         Self { client: Client::reconnecting(FRAME_LIMIT, connect), runtime: Handle::current() }
     }
 
-    /// Wraps a key, in PKCS#8, PKCS#1 or SEC1 DER, if the device has the `pinned` identity. One
-    /// that only claims to have it cannot unwrap the key.
-    pub async fn adopt(&self, pinned: Digest, der: &Secret) -> Result<DeviceKey, DeviceError> {
-        let point = self.client.call(&Identify, DEADLINE).await?;
-        let wrapped = Pinned::check(&point, pinned)?.wrap(der.expose())?.into();
-        Ok(DeviceKey { device: self.clone(), wrapped })
+    /// A device that only claims to have the `pinned` identity passes, and then cannot unwrap.
+    pub async fn check(&self, pinned: Digest) -> Result<PinnedDevice<'_>, DeviceError> {
+        let point = self.client.call(&Identify, DEADLINE).await?.into_vec();
+        match Digest::of(&point) {
+            found if found == pinned => Ok(PinnedDevice { device: self, point }),
+            found => Err(DeviceError::NotPinned { found, pinned }),
+        }
+    }
+}
+
+impl PinnedDevice<'_> {
+    /// `der` is PKCS#8, PKCS#1 or SEC1.
+    pub fn wrap(&self, der: &Secret) -> Result<DeviceKey, DeviceError> {
+        let wrapped = wrap(&self.point, der.expose())?.into();
+        Ok(DeviceKey { device: self.device.clone(), wrapped })
     }
 }
 

@@ -13,7 +13,7 @@ mod tests;
 mod token;
 mod wrap;
 
-pub use device::{Device, DeviceError, DeviceKey};
+pub use device::{Device, DeviceError, DeviceKey, PinnedDevice};
 pub use driver::Driver;
 pub use sandbox::confine;
 pub use token::{Settings, Token, TokenError};

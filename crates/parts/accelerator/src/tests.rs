@@ -11,7 +11,7 @@ use rustls::SignatureScheme;
 use secret::{Certificate, Secret};
 
 use crate::calls::{DEADLINE, FRAME_LIMIT, Method, Sign};
-use crate::wrap::Pinned;
+use crate::wrap::wrap;
 use crate::{Device, Driver, Settings, Token};
 
 /// SoftHSM finds its tokens through the environment, so the test runs itself again with that set.
@@ -44,7 +44,7 @@ async fn with_a_token() {
     let device = Device::new(move || std::future::ready(Ok::<_, String>(link(serving.clone()))));
     let leaf = Ca::generate().issue(&["a.test"], KeyType::P256);
     let der = Secret::new(leaf.key.secret_der().to_vec());
-    let key = device.adopt(pin, &der).await.unwrap();
+    let key = device.check(pin).await.unwrap().wrap(&der).unwrap();
     let certificate = Certificate::from_der(&leaf.cert).unwrap();
     let point = point_of(&certificate);
     let sign = async || {
@@ -74,17 +74,13 @@ async fn with_a_token() {
 
     // As a device that lacks RFC 5649 would have it.
     let point = driver.token.identity().unwrap().point;
-    let mut wrapped = Pinned::check(&point, pin).unwrap().wrap(der.expose()).unwrap();
+    let mut wrapped = wrap(&point, der.expose()).unwrap();
     wrapped.padded.clear();
     let call = Sign { key: wrapped.into(), method: Method::Ecdsa, digest: vec![1; 32].into() };
     Client::new(link(driver.clone()), FRAME_LIMIT).call(&call, 6 * DEADLINE).await.unwrap();
 
     // A device that shows a pinned public key which is not its own.
-    let mut wrapped =
-        Pinned::check(point_of(&certificate), secret::Digest::of(point_of(&certificate)))
-            .unwrap()
-            .wrap(der.expose())
-            .unwrap();
+    let mut wrapped = wrap(point_of(&certificate), der.expose()).unwrap();
     wrapped.device = pin;
     let call = Sign { key: wrapped.into(), ..call };
     let refused = Client::new(link(driver), FRAME_LIMIT).call(&call, 6 * DEADLINE).await;
@@ -121,7 +117,7 @@ fn the_pin_is_the_first_line_however_its_file_was_saved() {
         std::fs::write(folder.path().join("pin"), bytes).unwrap();
         settings.read_pin().map(|pin| pin.unwrap().expose().to_vec())
     };
-    for file in [&b"1 2"[..], b"1 2\n", b"\xef\xbb\xbf1 2\r\n\r\n", b"\xff\xfe1\0 \x002\0\n\0"] {
+    for file in [&b"1 2"[..], b"1 2 \n", b"\xef\xbb\xbf1 2\r\n\r\n", b"\xff\xfe1\0 \x002\0\n\0"] {
         assert_eq!(read(file).unwrap(), b"1 2");
     }
     assert!(read(b"\n").unwrap_err().to_string().ends_with("the file is empty"));

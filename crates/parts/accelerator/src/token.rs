@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::calls::{Hash, Method, Wrapped};
 
-/// The `[accelerator]` table. It is the host's, and says only where a device is.
+/// The `[keyserver.accelerator]` table. It is the host's, and says only where a device is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
@@ -93,6 +93,12 @@ impl Settings {
         Self { module, token, pin_file, sessions: count::<16>(), keys: count::<1024>() }
     }
 
+    /// With its paths taken as relative to the `file` that it was read from.
+    pub fn resolved(self, file: &notation::ConfigFile) -> Self {
+        let pin_file = self.pin_file.map(|path| file.resolve(path));
+        Self { module: file.resolve(self.module), pin_file, ..self }
+    }
+
     /// The first line of `pin_file`. It is read apart, so that this can precede the sandbox.
     pub fn read_pin(&self) -> Result<Option<Secret>, TokenError> {
         let Some(path) = &self.pin_file else { return Ok(None) };
@@ -100,7 +106,7 @@ impl Settings {
         let text =
             notation::decode_text(&notation::file::read(path, Size::kib(4)).map_err(failed)?);
         // An empty one would use up one of the token's few attempts.
-        let pin = text.split(['\r', '\n']).find(|line| !line.is_empty());
+        let pin = text.split(['\r', '\n']).map(str::trim).find(|line| !line.is_empty());
         let pin = pin.ok_or_else(|| failed(std::io::Error::other("the file is empty")))?;
         Ok(Some(Secret::new(pin.into())))
     }

@@ -11,42 +11,30 @@ use secret::{Digest, Secret};
 use crate::DeviceError;
 use crate::calls::Wrapped;
 
-/// The public half of a device's identity, which has been compared with the owner's pin.
-pub(crate) struct Pinned<'a>(&'a [u8]);
-
-impl<'a> Pinned<'a> {
-    pub(crate) fn check(point: &'a [u8], pinned: Digest) -> Result<Self, DeviceError> {
-        match Digest::of(point) {
-            found if found == pinned => Ok(Self(point)),
-            found => Err(DeviceError::NotPinned { found, pinned }),
-        }
-    }
-
-    /// `der` is PKCS#8, PKCS#1 or SEC1.
-    ///
-    /// The shared secret is the wrapping key as it is (`CKD_NULL`), because many devices have no
-    /// derivation for it. Each is used for this one key.
-    pub(crate) fn wrap(&self, der: &[u8]) -> Result<Wrapped, DeviceError> {
-        let (is_rsa, pkcs8) = pkcs8(der).ok_or(DeviceError::Unsupported)?;
-        let pkcs8 = pkcs8.expose();
-        let zeros = &[0; 8][..pkcs8.len().next_multiple_of(8) - pkcs8.len()];
-        let whole_blocks = Secret::new([pkcs8, zeros].concat());
-        let wrap = || {
-            let own = PrivateKey::generate(&ECDH_P256).ok()?;
-            let device = UnparsedPublicKey::new(&ECDH_P256, self.0);
-            let shared = agree(&own, device, (), |it| Ok(Secret::new(it.to_vec()))).ok()?;
-            let cipher = || AesKek::new(&AES_256, shared.expose()).ok();
-            let mut room = vec![0; pkcs8.len() + 16];
-            Some(Wrapped {
-                device: Digest::of(self.0),
-                is_rsa,
-                throwaway: own.compute_public_key().ok()?.as_ref().to_vec().into(),
-                padded: cipher()?.wrap_with_padding(pkcs8, &mut room).ok()?.to_vec().into(),
-                filled: cipher()?.wrap(whole_blocks.expose(), &mut room).ok()?.to_vec().into(),
-            })
-        };
-        wrap().ok_or(DeviceError::Malformed("identity"))
-    }
+/// `point` is the public half of the device's identity.
+///
+/// The shared secret is the wrapping key as it is (`CKD_NULL`), because many devices have no
+/// derivation for it. Each is used for this one key.
+pub(crate) fn wrap(point: &[u8], der: &[u8]) -> Result<Wrapped, DeviceError> {
+    let (is_rsa, pkcs8) = pkcs8(der).ok_or(DeviceError::Unsupported)?;
+    let pkcs8 = pkcs8.expose();
+    let zeros = &[0; 8][..pkcs8.len().next_multiple_of(8) - pkcs8.len()];
+    let whole_blocks = Secret::new([pkcs8, zeros].concat());
+    let wrap = || {
+        let own = PrivateKey::generate(&ECDH_P256).ok()?;
+        let device = UnparsedPublicKey::new(&ECDH_P256, point);
+        let shared = agree(&own, device, (), |it| Ok(Secret::new(it.to_vec()))).ok()?;
+        let cipher = || AesKek::new(&AES_256, shared.expose()).ok();
+        let mut room = vec![0; pkcs8.len() + 16];
+        Some(Wrapped {
+            device: Digest::of(point),
+            is_rsa,
+            throwaway: own.compute_public_key().ok()?.as_ref().to_vec().into(),
+            padded: cipher()?.wrap_with_padding(pkcs8, &mut room).ok()?.to_vec().into(),
+            filled: cipher()?.wrap(whole_blocks.expose(), &mut room).ok()?.to_vec().into(),
+        })
+    };
+    wrap().ok_or(DeviceError::Malformed("identity"))
 }
 
 /// Whether it is RSA, and the key in the one form that `C_UnwrapKey` takes.

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use agent::{Settings, Source};
-use channel::{Attester, Call, Client, Credential, LinkError, Request, Stream};
+use channel::{Attester, Call, Client, LinkError, Request, Stream};
 use clock::Clock;
 use futures_util::future::join_all;
 use keyring::{Keyring, Signing};
@@ -65,8 +65,6 @@ impl Keyserver {
         loop {
             let present = settings.borrow_and_update().clone();
             let Settings { sources, join, networks } = &present;
-            // With no join token, which is a matter between the operator and the provisioner.
-            let credential = Credential::Attested { attester: attester.clone(), key: None };
             self.upstream.send_replace(HashMap::new());
             if self.sources.send_replace(vec![None; sources.len()]).len() > sources.len() {
                 self.board
@@ -82,7 +80,7 @@ impl Keyserver {
             };
             tokio::select! {
                 _ = join_all(agents), if !sources.is_empty() => {}
-                _ = self.keep_lines(credential, networks.clone().map(Arc::from)) => {}
+                _ = self.keep_lines(attester.clone(), networks.clone().map(Arc::from)) => {}
                 _ = self.pass_on_warnings() => {}
                 () = changed => {}
             }

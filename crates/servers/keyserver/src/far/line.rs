@@ -29,6 +29,7 @@ pub(super) struct Line {
 }
 
 const DEADLINE: Duration = Duration::from_secs(5);
+const AUDIT_DEADLINE: Duration = Duration::from_secs(60);
 /// Between two checks of the keys, which also find a dead link and keep a NAT's entry alive.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 const HEARTBEAT_FOR_A_KEY: Duration = Duration::from_millis(2);
@@ -164,10 +165,18 @@ async fn reattest(
 ) -> Result<Infallible, String> {
     loop {
         sleep(Reattest::EVERY).await;
-        let nonce = client.call(&Challenge, DEADLINE).await.map_err(|error| error.to_string())?;
-        let proof = session.prove(credential, &nonce).await.map_err(|error| error.to_string())?;
-        client.call(&Reattest(proof), DEADLINE).await.map_err(|error| error.to_string())?;
+        attest_again(client, session, credential).await?;
     }
+}
+
+pub(crate) async fn attest_again(
+    client: &Client,
+    session: &Session,
+    credential: &Credential,
+) -> Result<(), String> {
+    let nonce = client.call(&Challenge, AUDIT_DEADLINE).await.map_err(|error| error.to_string())?;
+    let proof = session.prove(credential, &nonce).await.map_err(|error| error.to_string())?;
+    client.call(&Reattest(proof), AUDIT_DEADLINE).await.map_err(|error| error.to_string())
 }
 
 async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, String> {

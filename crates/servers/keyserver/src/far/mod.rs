@@ -11,15 +11,18 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use channel::{CallError, Client, Credential};
+use channel::{Attester, CallError, Client, Credential};
+use futures_util::future::{BoxFuture, join_all};
 use line::Line;
+#[cfg(test)]
+pub(crate) use line::attest_again;
 use protocol::feed::{Applied, Problem, Warn};
 use protocol::keyless::SignHandshake;
 use protocol::keyserver::Sign;
-use secret::PublicKey;
+use secret::{Digest, PublicKey};
 use site::rules::Network;
 use site::{FarKeyserver, KeyId, SiteId};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use waiting::Waiting;
@@ -41,6 +44,11 @@ pub(crate) struct FarKeys {
     warnings: watch::Sender<HashMap<Arc<Route>, Vec<Problem>>>,
     waiting: Waiting,
 }
+
+/// Hardware makes evidence slowly, and owners decide how many lines there are. Their requests queue
+/// here, so that they do not stand before the audits that renew everyone's leases.
+#[derive(Debug)]
+struct Rationed(Arc<dyn Attester>, Semaphore);
 
 /// The keys that sites expect at the end of a route, in a stable order.
 type Expected = Vec<(SiteId, KeyId)>;
@@ -71,13 +79,24 @@ impl FarKeys {
     }
 }
 
+impl Attester for Rationed {
+    fn attest(&self, binding: Digest) -> BoxFuture<'_, Result<tee::Evidence, String>> {
+        Box::pin(async move {
+            let _turn = self.1.acquire().await;
+            self.0.attest(binding).await
+        })
+    }
+}
+
 impl Keyserver {
     /// Keeps a line for each route in use. `networks` are those that the operator allows.
     pub(crate) async fn keep_lines(
         &self,
-        credential: Credential,
+        attester: Arc<dyn Attester>,
         networks: Option<Arc<[Network]>>,
     ) -> Infallible {
+        // With no join token, which is a matter between the operator and the provisioner.
+        let credential = Credential::attested(Rationed(attester, Semaphore::new(2)), None);
         self.far.open.send_replace(HashMap::new());
         self.far.warnings.send_replace(HashMap::new());
         let mut tasks = JoinSet::new();
@@ -143,7 +162,7 @@ impl Keyserver {
                 let _ = link.call(&warn, Applied::DEADLINE).await;
             };
             if has_warned {
-                futures_util::future::join_all(links.into_iter().map(tell)).await;
+                join_all(links.into_iter().map(tell)).await;
             }
             tokio::select! {
                 _ = warnings.changed() => {}

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use clock::{Clock, Time};
@@ -13,6 +13,7 @@ use protocol::keys::{
 use secret::{Digest, Key, Secret, Signer, TlsKey};
 
 use super::key_pair::KeyPair;
+use super::offload::{Accelerator, Offloaded};
 use super::store::{Open, Store};
 use super::{Caller, log};
 use crate::handshake;
@@ -29,12 +30,15 @@ pub struct Keys {
     /// There is a provisioner, and it has not been heard from.
     pub(super) awaits_leases: AtomicBool,
     started: Instant,
+    pub(super) accelerator: OnceLock<Accelerator>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Held {
     pub(crate) key: Arc<KeyPair>,
     pub(crate) rules: Rules,
+    /// If the rules name a device.
+    pub(super) offloaded: Option<Arc<Offloaded>>,
     /// The site's domain, and the lease's end.
     pub(super) lease: Option<(String, Time)>,
     /// Depends on the private key alone, so passes outlive a restart.
@@ -49,9 +53,19 @@ const FIRST_KEYS: Duration = Duration::from_secs(3);
 impl Keys {
     /// Loads what `store` has, if it is open. With none, keys can only be held or leased.
     pub fn new(address: Address, clock: Clock, store: Option<Store>) -> Arc<Self> {
-        let (admins, own, leased, awaits_leases) = Default::default();
+        let (admins, own, leased, awaits_leases, accelerator) = Default::default();
         let started = Instant::now();
-        let keys = Self { address, clock, store, admins, own, leased, awaits_leases, started };
+        let keys = Self {
+            address,
+            clock,
+            store,
+            admins,
+            own,
+            leased,
+            awaits_leases,
+            started,
+            accelerator,
+        };
         keys.load();
         Arc::new(keys)
     }
@@ -89,7 +103,7 @@ impl Keys {
         self.sign_anything(held, scheme, input)
     }
 
-    /// Every signature is made here.
+    /// Whatever the key's purposes are. It blocks while a device signs.
     pub(super) fn sign_anything(
         &self,
         held: &Held,
@@ -97,7 +111,10 @@ impl Keys {
         input: &Input,
     ) -> Result<Vec<u8>, Refusal> {
         self.check_lease(held)?;
-        held.key.sign(scheme, input)
+        match &held.offloaded {
+            Some(key) => key.sign_blocking(self.accelerator()?, scheme, input),
+            None => held.key.sign(scheme, input),
+        }
     }
 
     pub(super) fn check_lease(&self, held: &Held) -> Result<(), Refusal> {
@@ -234,6 +251,9 @@ impl Keys {
             let cause = format!("a key names at most {MOST_CALLERS} users and groups");
             return Err(Refusal::Invalid(cause));
         }
+        if held.offloaded.is_some() && held.key.kind == secret::KeyKind::Ed25519 {
+            return Err(Refusal::Invalid(accelerator::DeviceError::Unsupported.to_string()));
+        }
         store.write(&held.key, &held.rules)?;
         Ok(self.insert(held))
     }
@@ -265,7 +285,8 @@ impl Held {
             let hash = Digest::of_parts("phoenix passes 1", &[key.der.as_ref().expose()]);
             Key::try_from(Secret::new(hash.0.into())).expect("a digest is as long as a key")
         });
-        Self { key, rules, lease, passes }
+        let offloaded = rules.device.map(|pinned| Offloaded::new(pinned, &key));
+        Self { key, rules, offloaded, lease, passes }
     }
 
     fn load(key: &TlsKey, rules: Rules) -> Result<Self, Refusal> {

@@ -8,9 +8,11 @@
 mod accept;
 mod connection;
 mod csr;
+mod edges;
 mod key_pair;
 mod keys;
 mod leases;
+mod offload;
 mod owner;
 mod session;
 mod store;
@@ -22,6 +24,7 @@ use std::io::Write;
 
 pub use accept::{serve_callers, serve_one};
 pub use connection::{Caller, Connection};
+pub use edges::serve_edges;
 pub use keys::Keys;
 pub use leases::lease;
 pub use owner::serve_owner;

@@ -41,7 +41,7 @@ fn answer(keys: &Keys, peer: PublicKey, request: Request) -> Response {
         Allow::METHOD => run(request, |Allow { key, rules }| as_owner()?.allow(key, rules)),
         Delete::METHOD => run(request, |Delete(key)| as_owner()?.delete(key)),
         Csr::METHOD => {
-            run(request, |Csr { key, names }| csr::write(keys, &*as_owner()?.stored(key)?, names))
+            run(request, |Csr { key, names }| csr::write(&*as_owner()?.stored(key)?, names))
         }
         _ => request.unknown(),
     }
