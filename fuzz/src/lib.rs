@@ -22,6 +22,7 @@ pub mod quantity;
 pub mod reply;
 pub mod roughtime;
 pub mod rule;
+pub mod segment_calls;
 pub mod signed_site;
 pub mod site_file;
 pub mod snp_report;
@@ -78,6 +79,7 @@ targets! {
     reply,
     roughtime,
     rule,
+    segment_calls,
     signed_site,
     site_file,
     snp_report,

@@ -4,7 +4,8 @@
 //!     segments calls SOCKET SECONDS PAUSE_US ROUTING BYTES
 //!     segments sections SOCKET SECONDS PAUSE_US ROUTING BYTES FORM WORK HANDLES
 //!
-//! The last two print wall-clock and CPU microseconds a step, and how many steps ran in all.
+//! The last two warm up, measure, and print wall-clock and CPU microseconds a step and the number of
+//! steps. After each of the two they print a line and wait for one, while the server's CPU is read.
 
 use std::error::Error;
 use std::path::Path;
@@ -50,7 +51,7 @@ fn main() -> Done {
         }
     }
     let (count, pages, length) = (handles.len(), size.div_ceil(PAGE), size.min(PAGE));
-    measure(pace, 20, |step| {
+    measure(pace, 8, |step| {
         let (mut held, byte) = (handles[step % count].lock()?, step.to_le_bytes()[0] | 4);
         // The stride is a prime, so that all pages are visited and none twice in a row.
         let offset = (step * 7919 % pages * PAGE).min(size - length);
@@ -80,6 +81,7 @@ fn echo(socket: &Path) -> Done {
 fn measure(pace: (Duration, Duration), warm: usize, mut step: impl FnMut(usize) -> Done) -> Done {
     let (length, pause) = pace;
     (0..warm).try_for_each(&mut step)?;
+    report("warm")?;
     let cpu = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
     let (started, cpu_before, mut paused, mut steps) = (Instant::now(), cpu()?, Duration::ZERO, 0);
     while started.elapsed() < length {
@@ -92,6 +94,10 @@ fn measure(pace: (Duration, Duration), warm: usize, mut step: impl FnMut(usize) 
         }
     }
     let each = |time: Duration| time.as_secs_f64() * 1e6 / steps as f64;
-    println!("{} {} {}", each(started.elapsed() - paused), each(cpu()? - cpu_before), warm + steps);
-    Ok(())
+    report(&format!("{} {} {steps}", each(started.elapsed() - paused), each(cpu()? - cpu_before)))
+}
+
+fn report(line: &str) -> Done {
+    println!("{line}");
+    Ok(std::io::stdin().read_line(&mut String::new()).map(drop)?)
 }

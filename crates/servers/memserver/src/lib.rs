@@ -48,8 +48,11 @@ impl Memserver {
     pub fn serve(&self, listener: &UnixListener) -> io::Error {
         loop {
             match listener.accept() {
-                // A caller that cannot be taken sees its connection close.
-                Ok((caller, _)) => drop(self.admit(caller)),
+                Ok((caller, _)) => {
+                    // A caller for whom there is no thread sees its connection close.
+                    let thread = thread::Builder::new().name("handle".into()).stack_size(256 << 10);
+                    _ = self.admit(caller).map(|answer| thread.spawn(answer));
+                }
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => return error,
                 // With no descriptor to spare, it would fail again at once.
                 Err(_) => thread::sleep(Duration::from_millis(10)),
@@ -57,23 +60,23 @@ impl Memserver {
         }
     }
 
-    /// Greets a caller, and answers it on a thread of its own.
-    pub fn admit(&self, caller: UnixStream) -> io::Result<()> {
-        let user = Credentials::of(&caller)?.uid;
-        let mut line = Line::new(caller, MESSAGE_LIMIT)?;
+    /// Refuses a caller, or returns the work of answering it.
+    pub fn admit(&self, caller: UnixStream) -> Option<impl FnOnce() + Send + use<>> {
+        let user = Credentials::of(&caller).ok()?.uid;
+        let mut line = Line::new(caller, MESSAGE_LIMIT).ok()?;
         let refusal = if self.users.contains(&user) {
             (Arc::strong_count(&self.connections) > MOST_HANDLES).then_some(Refusal::Crowded)
         } else {
             Some(Refusal::Stranger(user))
         };
         if let Some(refusal) = refusal {
-            return line.reply(&FORMAT.encode(&Reply::Refused(refusal))).map_err(io::Error::other);
+            _ = line.reply(&FORMAT.encode(&Reply::Refused(refusal)));
+            return None;
         }
         let (table, counted) = (self.table.clone(), self.connections.clone());
-        let answer = move || {
+        Some(move || {
             let _counted = counted;
             _ = session::run(&table, line);
-        };
-        thread::Builder::new().name("handle".into()).stack_size(256 << 10).spawn(answer).map(drop)
+        })
     }
 }
