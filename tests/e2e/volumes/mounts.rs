@@ -139,10 +139,11 @@ fn a_full_volume_or_host_disk_gives_enospc_and_stays_sound() {
         let (volume, kept) = (Volume::create_in(setup, &["--size", size]), noise(100_000));
         let mounted = volume.mount(&[]);
         write_synced(&mounted.path("kept"), &kept).unwrap();
-        // It has no end of its own, so `write` itself has to fail.
+        // `write` itself has to fail, or a program that writes until it does would never end.
         let mut fill = volume.setup.program("dd");
-        let output = run(fill.args(["if=/dev/zero", "of=mnt/flood", "bs=64k"])).failure(1);
-        assert_contains(&output, "No space left on device");
+        let output =
+            run(fill.args(["if=/dev/zero", "of=mnt/flood", "bs=64k", "count=32k"])).failure(1);
+        assert_contains(&output, "error writing 'mnt/flood': No space left on device");
         assert_eq!(errno(write_synced(&mounted.path("more"), &noise(4 << 20))), Errno::NOSPC);
         mounted.stop();
         volume.assert_sound();

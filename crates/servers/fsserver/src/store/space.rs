@@ -39,7 +39,11 @@ impl Space {
         let mut space = Self::empty(disk.blocks());
         let mut bits = [0; disk::BLOCK];
         for (number, group) in space.groups.iter_mut().enumerate() {
-            disk.read(start_of(number), &mut bits)?;
+            match disk.read(start_of(number), &mut bits) {
+                // The files stay readable, and nothing is written over them.
+                Err(disk::Error::Damaged) => bits.fill(u8::MAX),
+                read => read?,
+            }
             bits[0] &= !1;
             if bits != [0; disk::BLOCK] {
                 let used = bits.iter().map(|byte| u64::from(byte.count_ones())).sum();

@@ -131,6 +131,25 @@ fn whichever_block_the_host_changes_a_read_gives_the_right_bytes_or_an_io_error(
 }
 
 #[test]
+fn a_damaged_bitmap_costs_its_free_space_and_no_file() {
+    let machine = Machine::default();
+    let mut files = machine.format(Protection::Vericrypt, 256);
+    let inode = make(&mut files, ROOT, "a", Kind::File);
+    files.write(inode, None, b"data").unwrap();
+    files.close().unwrap();
+    let (mut disk, mut bitmap) = (machine.disk().unwrap(), [0; 4096]);
+    let old = machine.host.bytes();
+    disk.read(2, &mut bitmap).and_then(|()| disk.write(2, &bitmap)).unwrap();
+    let place = old.iter().zip(machine.host.bytes()).position(|(old, new)| *old != new).unwrap();
+    disk.close().unwrap();
+    let mut bytes = machine.host.bytes();
+    bytes[place] ^= 1;
+    machine.host.set_bytes(bytes);
+    let mut files = machine.open().unwrap();
+    assert_eq!((content(&mut files, inode).unwrap(), files.usage().free), (b"data".into(), 0));
+}
+
+#[test]
 fn a_check_finds_records_that_disagree() {
     let machine = Machine::default();
     let mut files = machine.format(Protection::Plain, 256);
