@@ -84,6 +84,10 @@ phoenix_status phoenix_keyserver_open(
     uint32_t timeout_ms,
     phoenix_keyserver **out);
 
+// How later calls and sessions reach the keyserver: "auto", which is the default, "socket" or
+// "ring". No other thread may use the handle meanwhile.
+phoenix_status phoenix_keyserver_set_calls(phoenix_keyserver *keyserver, const char *calls);
+
 // Takes NULL too. Its sessions stay open.
 void phoenix_keyserver_close(phoenix_keyserver *keyserver);
 
@@ -206,7 +210,8 @@ phoenix_status phoenix_segment_write(
 #define PHOENIX_RECORD_OVERHEAD 24
 #define PHOENIX_SHARE_MAX 97
 
-// For one thread at a time. It has a connection of its own, and does not outlive the keyserver.
+// For one thread at a time, in the process that started it. It has a connection of its own, and
+// does not outlive the keyserver.
 typedef struct phoenix_session phoenix_session;
 
 // Makes an ephemeral key pair in `group`. `key` is a key that this user may use: a server's own.

@@ -9,7 +9,7 @@ use std::{ptr, slice};
 
 use crate::api::status::Status;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Error {
     pub(crate) status: Status,
     pub(crate) text: CString,

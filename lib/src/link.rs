@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use channel::Call;
+use channel::{Call, Routing};
 use protocol::keys::{Address, Client, ClientError, Refusal};
 use rustix::process::{Pid, Uid, geteuid, getpid};
 
@@ -15,11 +15,12 @@ use crate::boundary::{Error, Result};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A keyserver, and how long to wait for it.
+/// A keyserver, and how to call it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Target {
     pub(crate) address: Address,
     pub(crate) timeout: Duration,
+    pub(crate) routing: Routing,
 }
 
 /// Takes the place of blocking: returns when the descriptor may be readable, or at the deadline.
@@ -40,7 +41,7 @@ static IDLE: [Mutex<Option<Box<Link>>>; 128] = [const { Mutex::new(None) }; 128]
 
 impl Target {
     pub(crate) fn connect(&self) -> Result<Client> {
-        Ok(Client::connect(&self.address, self.timeout)?)
+        Ok(Client::connect(&self.address, self.timeout)?.with_routing(self.routing))
     }
 
     /// For a call that may run twice: it is made again on a new connection if a kept one turns out

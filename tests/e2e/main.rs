@@ -35,6 +35,7 @@ mod origin_login;
 mod origins;
 mod outages;
 mod platforms;
+mod provider;
 mod proxying;
 mod purging;
 mod randomness;

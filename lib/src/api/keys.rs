@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use channel::Routing;
 use protocol::keys::{Address, Delete, Generate, KeyId, List, Rules, Sign, Stub};
 use secret::KeyKind;
 
@@ -65,10 +66,26 @@ pub unsafe extern "C" fn phoenix_keyserver_open(
             _ => Address::new(&path),
         };
         let timeout = Some(Duration::from_millis(timeout_ms.into())).filter(|time| !time.is_zero());
-        Ok(Keyserver(Target { address, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }))
+        let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
+        Ok(Keyserver(Target { address, timeout, routing: Routing::Auto }))
     };
     // SAFETY: the header's rules.
     guard(|| unsafe { boundary::hand_out(out, open) })
+}
+
+/// How later calls and sessions reach the keyserver: "auto", which is the default, "socket" or
+/// "ring". No other thread may use the handle meanwhile.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phoenix_keyserver_set_calls(
+    keyserver: *mut Keyserver,
+    calls: *const c_char,
+) -> Status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let routing = boundary::text(calls, "calls")?.parse().map_err(Error::invalid)?;
+        borrow_mut(keyserver, "keyserver")?.0.routing = routing;
+        Ok(())
+    })
 }
 
 /// Takes NULL too. Its sessions stay open.

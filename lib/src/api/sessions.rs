@@ -36,7 +36,8 @@ const _: () = assert!(PHOENIX_PLAINTEXT_MAX == session::RECORD_LIMIT);
 const _: () = assert!(PHOENIX_RECORD_OVERHEAD == session::RECORD_OVERHEAD);
 const LONGEST_TRANSCRIPT: usize = 1 << 20;
 
-/// For one thread at a time. It has a connection of its own, and does not outlive the keyserver.
+/// For one thread at a time, in the process that started it. It has a connection of its own, and
+/// does not outlive the keyserver.
 pub struct Session {
     client: Client,
     id: SessionId,

@@ -15,7 +15,6 @@ use super::key::{EC, ED25519, Family, Key, PrivateHalf, RSA};
 use super::libcrypto::Raw;
 use super::{Provider, answer, job};
 use crate::boundary::{Error, Result, borrow};
-use crate::link::Target;
 
 macro_rules! functions {
     ($decode:expr) => {
@@ -60,20 +59,19 @@ impl Provider {
         if block.is_empty() {
             return Ok(None);
         }
+        // `OSSL_STORE` drops the errors of the second step.
+        self.settings.as_ref().map_err(Error::clone)?;
         let stub = job::run(|_| Stub::parse(&block).map_err(Error::invalid))?;
         Ok(Some((stub, block)))
     }
 
     /// A keyserver that is down or unwilling does not stop the server from starting: the first
     /// signature will say what is wrong.
-    fn locate(&self, stub: &Stub) -> PrivateHalf {
-        let address = match &self.socket {
-            Some(socket) => stub.address.moved_to(socket),
-            None => stub.address.clone(),
-        };
-        let (keyserver, id) = (Target { address, timeout: self.timeout }, stub.id());
+    fn locate(&self, stub: &Stub) -> Result<PrivateHalf> {
+        let settings = self.settings.as_ref().map_err(Error::clone)?;
+        let (keyserver, id) = (settings.keyserver_of(stub), stub.id());
         let pass = job::run(|pause| keyserver.call_once(&Claim(id), pause));
-        PrivateHalf { keyserver, id, pass: pass.ok().flatten() }
+        Ok(PrivateHalf { keyserver, id, pass: pass.ok().flatten() })
     }
 }
 
@@ -131,7 +129,7 @@ unsafe extern "C" fn make_key(
     answer(|| unsafe {
         let provider = borrow(provider, "provider")?;
         let Some((stub, _)) = provider.next_stub(file)? else { return Ok(true) };
-        let key = Key::new(family_of(&stub)?, &stub.public_key, provider.locate(&stub))?;
+        let key = Key::new(family_of(&stub)?, &stub.public_key, provider.locate(&stub)?)?;
         let object = [
             Param::of(c"type", Param::INTEGER, &KEY_OBJECT),
             Param::text(c"data-type", key.family.name()),

@@ -10,25 +10,22 @@ mod decoder;
 mod job;
 mod key;
 mod libcrypto;
+mod settings;
 mod signature;
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{mem, ptr};
 
 use abi::{Algorithm, Dispatch, Param, dispatch};
 use libcrypto::{Raw, libcrypto};
+use settings::Settings;
 
-use crate::boundary::{self, Error, Result};
-use crate::link::DEFAULT_TIMEOUT;
+use crate::boundary::{self, Result};
 
 /// One for each library context that loads us.
 struct Provider {
-    /// From `openssl.cnf`, in place of the one that a stub names.
-    socket: Option<PathBuf>,
-    timeout: Duration,
+    /// OpenSSL says nothing of a provider that fails to start, so an error waits for the first stub.
+    settings: Result<Settings>,
     read_line: ReadLine,
 }
 
@@ -69,19 +66,10 @@ unsafe extern "C" fn OSSL_provider_init(
             get_settings(handle, [Param::text_pointer(name, &mut value), Param::END].as_mut_ptr());
             boundary::c_string(value, "setting").ok()
         };
-        let socket = setting(c"socket").map(|path| OsStr::from_bytes(path.to_bytes()).into());
-        let timeout = setting(c"timeout").map_or(Ok(DEFAULT_TIMEOUT), parse_timeout)?;
+        let settings = Settings::read(setting);
         *functions = FUNCTIONS.as_ptr();
-        boundary::hand_out(provider, || Ok(Provider { socket, timeout, read_line })).map(|()| true)
+        boundary::hand_out(provider, || Ok(Provider { settings, read_line })).map(|()| true)
     })
-}
-
-fn parse_timeout(text: &CStr) -> Result<Duration> {
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(3600);
-    let timeout = humantime::parse_duration(&text.to_string_lossy()).ok();
-    let bad =
-        || Error::invalid("`timeout` in openssl.cnf is a duration from 1ms to 1h, such as 10s");
-    timeout.filter(|timeout| allowed.contains(timeout)).ok_or_else(bad)
 }
 
 extern "C" fn query_operation(_: Raw, operation: c_int, _no_cache: Raw) -> *const Algorithm {

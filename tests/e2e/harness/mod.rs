@@ -34,7 +34,7 @@ pub use relay::Relay;
 pub use search::{Haystack, files_under};
 pub use setup::{Setup, site};
 pub use volume::{Mounted, Unmount, Volume};
-pub use wire::{Message, Wire};
+pub use wire::{Message, Wire, patient};
 
 /// Bytes in which no stretch repeats, so that a lost or swapped piece shows.
 pub fn noise(length: usize) -> Vec<u8> {

@@ -1,6 +1,7 @@
 //! libphoenix as a C programmer gets it.
 
 mod header;
+mod keys;
 
 use std::collections::BTreeSet;
 use std::fs;
