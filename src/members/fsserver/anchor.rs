@@ -23,7 +23,7 @@ pub(crate) struct Provisioner {
 
 /// Its calls block, so none may be made on the runtime's own thread.
 #[derive(Debug)]
-pub(super) struct RemoteAnchor {
+pub(crate) struct RemoteAnchor {
     runtime: Handle,
     drawer: Drawer,
     key: Key,
@@ -33,7 +33,7 @@ pub(super) struct RemoteAnchor {
 }
 
 impl RemoteAnchor {
-    pub(super) fn open(member: &Member, at: &Provisioner) -> Result<Self, Failure> {
+    pub(crate) fn open(member: &Member, at: &Provisioner) -> Result<Self, Failure> {
         let (runtime, clock) = (Handle::current(), crate::members::time::clock(member)?);
         let draw = Drawer::open(at.deposit, &at.addresses, Arc::new(member.clone()), &clock);
         let (drawer, secret, anchored) = runtime.block_on(draw)?;

@@ -7,7 +7,7 @@ pub(crate) mod orders;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub(crate) use anchor::Provisioner;
+pub(crate) use anchor::{Provisioner, RemoteAnchor};
 use channel::{Call, LocalStream, Request, Response};
 use conclave::Member;
 use fsserver::{FileSystem, Mounted, Owner, Volume};

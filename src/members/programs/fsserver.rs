@@ -40,6 +40,7 @@ impl Storage {
 
 pub(super) async fn run(member: &Member) -> Result<(), Failure> {
     let storage: Storage = SETTINGS.decode(&member.setup().settings)?;
+    conclave::forbid_new_rings()?;
     let (shield, mut served) = (link(member).await?, Vec::new());
     while let Ok((ToFsserver::Serve(volume, (uid, gid)), enclosed)) = shield.receive().await {
         let order = Order { member: member.clone(), storage: storage.clone(), volume };
