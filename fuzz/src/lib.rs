@@ -1,10 +1,14 @@
 //! Fuzz targets, one a module. Each has `run`, which must not panic whatever its input, and
 //! `seeds`, the well-formed inputs that mutation starts from. README.md says how to add one.
 
+pub mod archive;
 pub mod cached_reply;
+pub mod conclave_file;
 pub mod config;
+pub mod console;
 pub mod dns_reply;
 pub mod domain;
+pub mod elf;
 pub mod evidence;
 pub mod file_system;
 pub mod frame;
@@ -13,6 +17,7 @@ pub mod intel_quote;
 pub mod key_calls;
 pub mod key_file;
 pub mod key_stub;
+pub mod layer;
 pub mod line;
 pub mod origin_url;
 pub mod policy_file;
@@ -58,10 +63,14 @@ macro_rules! targets {
 }
 
 targets! {
+    archive,
     cached_reply,
+    conclave_file,
     config,
+    console,
     dns_reply,
     domain,
+    elf,
     evidence,
     file_system,
     frame,
@@ -70,6 +79,7 @@ targets! {
     key_calls,
     key_file,
     key_stub,
+    layer,
     line,
     origin_url,
     policy_file,

@@ -1,7 +1,7 @@
 //! One module a command.
 
-pub(crate) mod attach;
 pub(crate) mod accelerator;
+pub(crate) mod attach;
 pub(crate) mod check;
 pub(crate) mod conclave;
 pub(crate) mod doctor;
