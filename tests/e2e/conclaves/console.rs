@@ -1,7 +1,5 @@
 //! The console shield, with a host that meddles.
 
-use fixtures::{assert_contains, canary};
-
 use super::*;
 
 const ATTACH: [&str; 4] = ["attach", "app", "--state", "state"];

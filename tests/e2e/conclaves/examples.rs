@@ -1,6 +1,6 @@
 //! Each folder of `examples/conclaves` as it stands, with its real client, in a network of its own.
 
-use fixtures::{assert_contains, canary, eventually, tool};
+use fixtures::{eventually, tool};
 use rustix::process::Signal;
 
 use super::*;

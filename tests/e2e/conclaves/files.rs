@@ -1,7 +1,5 @@
 //! The file shield, and what is measured.
 
-use fixtures::{assert_contains, canary};
-
 use super::*;
 
 #[test]

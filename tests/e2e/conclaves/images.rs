@@ -1,6 +1,6 @@
 //! Container images, through stock tools.
 
-use fixtures::{assert_contains, canary, eventually, tool};
+use fixtures::{eventually, tool};
 
 use super::pushed::{fleet, heading};
 use super::*;

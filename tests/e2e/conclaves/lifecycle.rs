@@ -1,6 +1,6 @@
 //! Starting, signalling, restarting and ending programs.
 
-use fixtures::{assert_contains, canary, eventually};
+use fixtures::eventually;
 use rustix::process::Signal;
 
 use super::*;

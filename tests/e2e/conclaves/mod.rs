@@ -16,7 +16,9 @@ use std::process::Stdio;
 
 use fixtures::{Ca, KeyType};
 
-use crate::harness::{Finished, Haystack, Phoenix, Setup, files_under, run};
+use crate::harness::{
+    Finished, Haystack, Phoenix, Setup, assert_contains, canary, files_under, run,
+};
 
 /// A folder with `ca.pem`, and a `site` and a `client` certificate from it.
 fn stage() -> Option<Setup> {
@@ -92,7 +94,7 @@ fn copy_example(setup: &Setup, name: &str) {
 
 fn edit(setup: &Setup, name: &str, old: &str, new: &str) {
     let text = fs::read_to_string(setup.path(name)).unwrap();
-    fixtures::assert_contains(&text, old);
+    assert_contains(&text, old);
     setup.write(name, text.replace(old, new));
 }
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use fixtures::{assert_contains, tool};
+use fixtures::tool;
 
 use super::*;
 use crate::harness::{Network, Origin};

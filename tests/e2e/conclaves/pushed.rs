@@ -1,6 +1,6 @@
 //! A conclave that starts from a provisioner.
 
-use fixtures::{assert_contains, canary, eventually, tool};
+use fixtures::{eventually, tool};
 
 use super::*;
 use crate::harness::Fleet;

@@ -111,7 +111,7 @@ fn volumes_open_under_a_newer_binary_and_a_mount_outlasts_an_upgrade_of_the_prov
 #[test]
 fn on_etcd_a_mount_goes_on_at_another_replica_which_refuses_an_older_copy() {
     let mut fleet = Fleet::new(2, 0);
-    let Some(_etcd) = fleet.start_etcd().filter(|_| fuse()) else { return };
+    let Some(_etcd) = fleet.start_etcd(1).filter(|_| fuse()) else { return };
     let [first, second] = [0, 1].map(|n| fleet.provisioner(n));
     [&first, &second].into_iter().for_each(|replica| fleet.await_healthy(replica));
     let (volume, backup) = (anchored(&fleet), Setup::new());
