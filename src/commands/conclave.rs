@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use notation::ConfigFile;
 use owner::OwnerKeys;
 use protocol::deposit::Intent;
-use startup::Name;
+use startup::{Deposited, Name};
 
 use super::run::file::ConclaveFile;
 use crate::failure::Failure;
@@ -51,9 +51,9 @@ pub(crate) async fn run(
     let session = state.session().await?;
     for volume in volumes.iter_mut().filter(|volume| volume.protection.is_encrypted()) {
         let intent = if accept.contains(&volume.name) { Intent::Accept } else { Intent::Store };
-        volume.deposit = Some(
-            session.deposit_volume(&format!("{name}/{}", volume.name), &policy, intent).await?.0,
-        );
+        let name = format!("{name}/{}", volume.name);
+        let id = session.deposit_volume(&name, &policy, intent).await?;
+        volume.deposit = Some(Deposited::new(id.0, &session.volume_key(&name)?));
     }
     let id = session
         .deposit(&format!("conclave {name}"), &policy, startup.encode(), Intent::Store)

@@ -142,7 +142,7 @@ fn when_the_origin_closes_a_reused_connection_a_get_is_tried_again_and_a_post_is
 #[test]
 fn names_are_looked_up_in_a_hosts_file_that_was_renamed_into_place_after_the_start() {
     let Some(mut unshare) = fixtures::tool("unshare") else { return };
-    if run(unshare.args(["-Urm", "mount", "--bind", "/tmp", "/etc"])).code != Some(0) {
+    if run(unshare.args(["-Urm", "mount", "-t", "tmpfs", "none", "/etc"])).code != Some(0) {
         return fixtures::skip("it takes a user namespace to have an /etc of one's own");
     }
     let (setup, origin) = (Setup::new(), Origin::saying("hello"));

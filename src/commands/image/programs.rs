@@ -15,8 +15,11 @@ pub(super) fn cargo(path: &Path, state: &State, is_encrypted: bool) -> Result<Ca
     let (file, owner, mut cargo) =
         (ConclaveFile::read(path)?, OwnerKeys::open(&state.home())?, Cargo::new()?);
     let key = Keys::derive(&owner.conclave_root(), &file.description.name).image;
-    let digest =
-        cargo.add_files(file.listing(&owner)?, owner.signer(), is_encrypted.then_some(&key))?;
+    let digest = cargo.add_files(
+        file.listing(&owner, state)?,
+        owner.signer(),
+        is_encrypted.then_some(&key),
+    )?;
     if file.conclave.provisioners.is_none() {
         let startup = file.description.startup(&owner.conclave_root(), true)?.encode();
         cargo.add(

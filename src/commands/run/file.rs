@@ -63,7 +63,7 @@ impl ConclaveFile {
     }
 
     /// The files that are measured. An image that `owner` signed can be a member's root.
-    pub(crate) fn listing(&self, owner: &OwnerKeys) -> Result<Listing, Failure> {
+    pub(crate) fn listing(&self, owner: &OwnerKeys, state: &State) -> Result<Listing, Failure> {
         if self.conclave.archive.is_some() {
             return Err(
                 self.refuse("it is an image's own; use the file that the image was made from")
@@ -81,7 +81,7 @@ impl ConclaveFile {
                 format!("`keys` needs {}; docs/provider.md says how to install it", place.display())
             })
         };
-        Ok(self.description.listing(&unpack, &library)?)
+        Ok(self.description.listing(&unpack, &library, state.path())?)
     }
 
     /// The measured files, and their hash.
@@ -91,7 +91,8 @@ impl ConclaveFile {
             return Ok((File::open(path).map_err(|error| unreadable(path, &error))?, digest));
         }
         let mut archive = image::scratch()?;
-        let digest = self.listing(&OwnerKeys::open(&state.home())?)?.pack(&mut archive, None)?;
+        let digest =
+            self.listing(&OwnerKeys::open(&state.home())?, state)?.pack(&mut archive, None)?;
         Ok(archive.rewind().map(|()| (archive, digest))?)
     }
 

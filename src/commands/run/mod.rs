@@ -27,7 +27,7 @@ use crate::listen;
 use crate::members::fsserver::VOLUMES;
 use crate::members::programs::{CONSOLE, FILES, PARENT, Source, Storage};
 use crate::members::{self, Listeners};
-use crate::output::print;
+use crate::output::{log, print};
 use crate::state::State;
 
 #[derive(Debug, clap::Args)]
@@ -93,6 +93,9 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
         ),
     ];
     let ready = ready_lines(listeners)?;
+    if std::fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1) {
+        log("this machine has swap, to which the kernel may write the programs' memory");
+    }
     let conclave = host.start(setups).await?;
     let asked_to_stop =
         async { while signals.recv().await.is_some_and(|it| !STOPPING.contains(&it)) {} };

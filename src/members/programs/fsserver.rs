@@ -112,12 +112,18 @@ impl Order {
         label: Label,
         in_folder: fn(&Path, disk::VolumeId) -> disk::Result<FolderAnchor>,
     ) -> Result<Box<dyn Anchor>, Failure> {
-        let Some(deposit) = self.volume.deposit.map(DepositId) else {
+        let Some(deposited) = &self.volume.deposit else {
             return Ok(Box::new(in_folder(self.storage.state.as_ref(), label.id)?));
         };
-        let at =
-            Provisioner { addresses: self.storage.provisioners.clone(), deposit, volume: label.id };
-        Ok(Box::new(RemoteAnchor::open(&self.member, &at)?))
+        let (addresses, deposit) = (self.storage.provisioners.clone(), DepositId(deposited.id));
+        let anchor = RemoteAnchor::open(
+            &self.member,
+            &Provisioner { addresses, deposit, volume: label.id },
+        )?;
+        if !deposited.opens(anchor.key()) {
+            return Err(Failure::new("the startup configuration is not from the volume's owner"));
+        }
+        Ok(Box::new(anchor))
     }
 
     fn protection(&self) -> Protection {

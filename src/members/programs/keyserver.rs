@@ -38,7 +38,10 @@ pub(super) async fn run(member: &Member) -> Result<(), Failure> {
         Source::Own(bytes) => bytes,
         Source::Provisioner(addresses, id) => fetch(member, &addresses, id, &clock).await?,
     };
-    let Startup { plan, keys } = Startup::decode(bytes.expose())?;
+    // The cause would show the host a part of whichever deposit it named.
+    let Startup { plan, keys } = Startup::decode(bytes.expose()).map_err(|_| {
+        Failure::new("the id is not a conclave's, or its configuration is for a newer build")
+    })?;
     drop(bytes);
     let shield = link(member).await?;
     while let Ok((letter, enclosed)) = shield.receive().await {

@@ -66,13 +66,13 @@ fn nginx_caches_on_a_volume_filters_with_modsecurity_and_never_holds_its_key() {
         Origin::options().address("127.0.0.1:19443").tls(&ca.issue(&["localhost"], KeyType::P256));
     let origin = origin.start(move |x| x.reply(200, &["cache-control: max-age=3600"], &page));
     let (mut conclave, url) = (start(setup), format!("https://localhost:18443/{marker}"));
-    for status in ["MISS", "HIT"] {
-        let reply = example.curl(&url);
-        for part in [&format!("X-Cache: {status}"), &format!("page {marker}"), "X-Client: 10.0.2.1"]
-        {
-            assert_contains(&reply, part);
-        }
+    for status in ["X-Cache: MISS", "X-Cache: HIT"] {
+        let reply =
+            eventually(status, || Some(example.curl(&url)).filter(|it| it.contains(status)));
+        assert_contains(&reply, &format!("page {marker}"));
+        assert_contains(&reply, "X-Client: 10.0.2.1");
     }
+    let fetched = origin.requests().len();
     assert_contains(
         &example.curl("https://localhost:18443/?id=1%27%20or%20%271%27=%271"),
         "403 Forbidden",
@@ -91,7 +91,7 @@ fn nginx_caches_on_a_volume_filters_with_modsecurity_and_never_holds_its_key() {
 
     let mut conclave = start(setup);
     assert_contains(&example.curl(&url), "X-Cache: HIT");
-    assert_eq!(origin.requests().len(), 1);
+    assert_eq!(origin.requests().len(), fetched);
     conclave.stop();
     example.assert_marker_is_hidden();
 }

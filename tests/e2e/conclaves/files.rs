@@ -1,5 +1,7 @@
 //! The file shield, and what is measured.
 
+use std::os::unix::fs::PermissionsExt;
+
 use super::*;
 
 #[test]
@@ -76,4 +78,43 @@ fn a_program_and_its_library_are_measured_and_a_change_after_the_start_does_not_
     let printed = type_in(&setup, &["app", "--state", "state"], "go\n").stdout;
     assert!(printed.starts_with("first!"), "{printed}");
     assert_contains(&printed, "ls: not found");
+}
+
+#[test]
+fn a_plain_volume_leads_to_nothing_that_is_protected() {
+    let Some(setup) = stage() else { return };
+    setup.write("pass", "secret").write("open/file", "plain\n");
+    std::os::unix::fs::symlink("/run/secrets/pass", setup.path("open/link")).unwrap();
+    let file = |from: &str| {
+        script("app", "cat /open/file /open/link /open/members/app/run/secrets/pass; true")
+            + "secrets = 'pass'\nvolumes = 'open'\n"
+            + &volume("open", "/open", "plain")
+            + &format!("from = '{from}'\n")
+    };
+    assert_eq!(finish(&setup, &file("open"), "app").success(), "plain\n");
+    assert_eq!(finish(&setup, &file("state/stage"), "app").success(), "");
+    let refusal = setup.write("conclave.toml", file("/proc")).run(&RUN).failure(1);
+    assert_contains(&refusal, "one of the kernel's own");
+}
+
+#[test]
+fn a_measured_folder_leaves_out_keys_secrets_and_state_and_does_not_depend_on_the_umask() {
+    let Some(setup) = stage() else { return };
+    setup.write("pass", "secret").write("page", "same").write("twin", "same");
+    let lines = "ls -d pass site.key state conclave.toml site.crt; stat -c '%a %h' page";
+    let file = script("app", lines)
+        + "secrets = 'pass'\nexpose = { port = 1, listen = '127.0.0.1:0', cert = 'site.crt', key = 'site.key' }\n";
+    assert_eq!(
+        finish(&setup, &(file.clone() + "files = '.'"), "app").success(),
+        "site.crt\n644 2\n"
+    );
+
+    let identity = |mode| {
+        fs::set_permissions(setup.path("page"), PermissionsExt::from_mode(mode)).unwrap();
+        setup.run(&[&RUN[..], &["--print-policy"]].concat()).success()
+    };
+    setup.write("conclave.toml", file.clone() + "files = 'page'");
+    assert!(identity(0o600) == identity(0o664) && identity(0o664) != identity(0o700));
+    let refusal = setup.write("conclave.toml", file + "files = 'site.key'").run(&RUN).failure(2);
+    assert_contains(&refusal, "cannot be a measured file");
 }

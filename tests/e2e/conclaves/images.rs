@@ -23,7 +23,7 @@ fn shell(setup: &Setup, line: &str) -> std::process::Command {
     command
 }
 
-const CONTAINER: &str = "podman run --rm --network host --cgroups disabled --ulimit nofile=1024:1024 --ulimit nproc=1024:1024 \
+const CONTAINER: &str = "podman run --rm --network host --ulimit nofile=1024:1024 --ulimit nproc=1024:1024 \
     --device /dev/fuse --cap-add SYS_ADMIN,NET_ADMIN,SYS_PTRACE --security-opt seccomp=unconfined \
     --security-opt apparmor=unconfined -v $PWD/state:/state";
 
@@ -52,7 +52,7 @@ fn an_encrypted_image_goes_through_a_registry_and_runs_under_podman_from_a_provi
         !image.holds(&marker) && !image.holds("redis-server") && image.holds("127.0.0.1:16379")
     );
 
-    setup.write("registry.yml", "version: 0.1\nstorage:\n  filesystem:\n    rootdirectory: registry\nhttp:\n  addr: 127.0.0.1:5000\n");
+    setup.write("registry.yml", "version: 0.1\nlog:\n  level: error\nstorage:\n  filesystem:\n    rootdirectory: registry\nhttp:\n  addr: 127.0.0.1:5000\n");
     let _registry = Phoenix::spawn(setup, shell(setup, "exec docker-registry serve registry.yml"));
     eventually("the registry", || std::net::TcpStream::connect("127.0.0.1:5000").ok());
     let name = "127.0.0.1:5000/redis:1";

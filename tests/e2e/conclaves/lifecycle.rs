@@ -50,6 +50,26 @@ fn signals_reach_the_programs_and_one_that_fails_is_restarted_or_stops_the_rest(
 }
 
 #[test]
+fn a_program_that_always_restarts_and_ignores_the_stop_ends_at_the_second_signal() {
+    let Some(setup) = stage() else { return };
+    let lines =
+        "test -e /v/lived || exec touch /v/lived; trap 'echo >/out/asked' TERM; echo >/out/up
+        while :; do sleep 0.05; done";
+    let file = script("app", lines)
+        + "restart = 'always'\nvolumes = ['v', 'out']\n"
+        + &volume("v", "/v", "crypt")
+        + &volume("out", "/out", "plain")
+        + "from = 'out'\n";
+    let mut conclave = start(setup.write("conclave.toml", file));
+    for name in ["out/up", "out/asked"] {
+        eventually(name, || setup.path(name).exists().then_some(()));
+        conclave.process().signal(Signal::TERM);
+    }
+    assert_eq!(conclave.wait().code(), Some(1));
+    assert_contains(&conclave.stderr(), "asked a second time");
+}
+
+#[test]
 fn the_programs_end_with_any_member_of_their_conclave() {
     let Some(setup) = stage() else { return };
     let file = script("idles", "setsid sleep 600 & sleep 600")
@@ -102,7 +122,9 @@ fn without_root_the_shields_are_the_same_and_the_user_stays_who_they_are() {
         return fixtures::skip("this machine has no user namespaces");
     }
     let lines = "id -u; echo x >/e/f && cat /e/f; touch /etc/f 2>&1; grep CapEff /proc/self/status; ls /home /root 2>/dev/null; true";
-    let file = script("app", lines) + "volumes = 'e'\n" + &volume("e", "/e", "ephemeral");
+    let may_fuse = run(setup.program("test").args(["-w", "/dev/fuse"])).code == Some(0);
+    let protection = if may_fuse { "vericrypt" } else { "ephemeral" };
+    let file = script("app", lines) + "volumes = 'e'\n" + &volume("e", "/e", protection);
     let printed = finish(&setup, &file, "app").success();
     assert_eq!(
         printed,

@@ -13,16 +13,23 @@ fn python(name: &str, code: &str) -> String {
 }
 
 const ATTEMPTS: &str = r#"
-import errno, select, socket, sys
+import errno, os, select, socket, threading
 declared, other = (("127.0.0.1", int(port)) for port in input().split())
 def attempt(name, work):
     try: work(); print(name, "worked")
     except OSError as error: print(name, errno.errorcode.get(error.errno, "failed"))
 def lent():
-    it = socket.create_connection(declared)
-    import ctypes
-    ctypes.CDLL(None).connect(it.fileno(), bytes(16), 16)
+    it = socket.socket()
+    assert it.connect_ex(("127.0.0.1", 7003)) == errno.ECONNREFUSED
     return it
+def swapped():
+    # Another thread changes the socket between the shield's look at it and the kernel's.
+    both, it, done = [lent(), socket.socket(type=socket.SOCK_DGRAM)], socket.socket(), threading.Event()
+    def swap():
+        while not done.is_set(): [os.dup2(one.fileno(), it.fileno()) for one in both]
+    threading.Thread(target=swap).start()
+    for _ in range(300): it.connect_ex(other)
+    done.set()
 def watched():
     it, watch = socket.socket(), select.epoll()
     it.setblocking(False); watch.register(it, select.EPOLLOUT | select.EPOLLET); it.connect_ex(declared)
@@ -36,6 +43,8 @@ attempt("reconnect", lambda: lent().connect(other))
 attempt("rebind", lambda: lent().bind(("127.0.0.1", 0)))
 attempt("listen", lambda: lent().listen())
 attempt("fast open", lambda: lent().sendto(b"x", socket.MSG_FASTOPEN, other))
+attempt("swapped", swapped)
+attempt("multipath", lambda: socket.socket(proto=262))
 attempt("vsock", lambda: socket.socket(socket.AF_VSOCK))
 attempt("raw", lambda: socket.socket(socket.AF_INET, socket.SOCK_RAW, 1))
 attempt("udp", lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", other))
@@ -46,12 +55,14 @@ fn a_program_reaches_what_it_declared_and_nothing_else_even_with_a_socket_that_i
     let (Some(_network), Some(setup)) = (Network::new(&[]), stage()) else { return };
     let [declared, other] = [7001, 7002].map(|port| TcpListener::bind(("0.0.0.0", port)).unwrap());
     let datagrams = UdpSocket::bind("0.0.0.0:7002").unwrap();
-    let _conclave = start(
-        setup.write("conclave.toml", python("app", ATTEMPTS) + "connect = '127.0.0.1:7001'\n"),
-    );
+    let _conclave = start(setup.write(
+        "conclave.toml",
+        python("app", ATTEMPTS) + "connect = ['127.0.0.1:7001', '127.0.0.1:7003']\n",
+    ));
     let printed = type_in(&setup, &["app", "--state", "state"], "7001 7002\n").success();
     let expected = "watched worked\nundeclared ECONNREFUSED\nremote EACCES\nname failed\nreconnect EACCES\n\
-                    rebind EACCES\nlisten EACCES\nfast open EPERM\nvsock EAFNOSUPPORT\nraw EPERM\nudp worked\n";
+                    rebind EACCES\nlisten EACCES\nfast open EPERM\nswapped worked\n\
+                    multipath EPROTONOSUPPORT\nvsock EAFNOSUPPORT\nraw EPERM\nudp worked\n";
     assert_eq!(printed, expected);
     assert_eq!(std::io::read_to_string(declared.accept().unwrap().0).unwrap(), "watched");
     other.set_nonblocking(true).and(datagrams.set_nonblocking(true)).unwrap();

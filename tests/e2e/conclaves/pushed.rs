@@ -1,6 +1,9 @@
 //! A conclave that starts from a provisioner.
 
 use fixtures::{eventually, tool};
+use notation::ConfigFile;
+use protocol::deposit::Intent;
+use secret::Key;
 
 use super::*;
 use crate::harness::Fleet;
@@ -88,4 +91,42 @@ fn an_older_copy_of_the_whole_state_folder_is_refused_until_the_owner_accepts_it
     assert_contains(&setup.run(&RUN).failure(1), "older");
     fleet.run("alice", "conclave push conclave.toml --accept data").success();
     assert_eq!(swap("third"), "first");
+}
+
+#[test]
+fn the_same_programs_under_another_owners_plan_do_not_open_a_volume() {
+    #[derive(serde::Deserialize)]
+    struct Tables {
+        member: Vec<startup::MemberTable>,
+        volume: Vec<startup::VolumeTable>,
+    }
+    let Some((fleet, _provisioner)) = fleet() else { return };
+    let (setup, _) = (&fleet.setup, fleet.admit("host", "example.net"));
+    let file = script("app", "echo >/v/f") + "volumes = 'v'\n" + &volume("v", "/v", "vericrypt");
+    setup.write("conclave.toml", heading(&fleet) + &file);
+    setup.write("accepted.toml", fleet.run("state", "run conclave.toml --print-policy").success());
+    let start = |id: &str| fleet.run("state", &format!("run conclave.toml --id {}", id.trim()));
+    start(&fleet.run("alice", "conclave push conclave.toml").success()).success();
+
+    let read = |name| ConfigFile::read(&setup.path(name)).unwrap();
+    let mut policy: tee::Policy = read("accepted.toml").parse().unwrap();
+    let file = read("conclave.toml");
+    let Tables { member, volume } = file.parse().unwrap();
+    let described = startup::Description::new(file, None, member, volume).unwrap();
+    let mut forged = described.startup(&Key::generate(), true).unwrap();
+    let (volumes, hosts) = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut session = async |who| {
+            let home = owner::Home::in_state(&setup.path(who));
+            let contact = home.contact().unwrap().unwrap();
+            policy.provisioner = contact.policy.provisioner.clone();
+            owner::Session::open(&home, &contact, &clock::Clock::host()).await.unwrap()
+        };
+        let (alice, host) = (session("alice").await, session("host").await);
+        // The host reads this id in the provisioner's store.
+        let id = alice.deposit_volume("app/v", &policy, Intent::Store).await.unwrap();
+        forged.plan.volumes[0].deposit = Some(startup::Deposited::new(id.0, &Key::generate()));
+        (id, host.deposit("forged", &policy, forged.encode(), Intent::Store).await.unwrap())
+    });
+    assert_contains(&start(&hosts.0.to_string()).failure(1), "not from the volume's owner");
+    assert_contains(&start(&volumes.0.to_string()).failure(1), "the id is not a conclave's");
 }

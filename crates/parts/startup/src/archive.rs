@@ -208,7 +208,7 @@ mod tests {
 
     fn packed(folder: &Path, key: Option<&Key>) -> (Vec<u8>, Digest) {
         let (mut listing, mut bytes) = (Listing::default(), Vec::new());
-        listing.volumes.insert("v".parse().unwrap(), Tree::of_folder(folder).unwrap());
+        listing.volumes.entry("v".parse().unwrap()).or_default().add_root(folder).unwrap();
         let digest = listing.pack(&mut bytes, key).unwrap();
         (bytes, digest)
     }

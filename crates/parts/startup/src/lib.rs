@@ -12,7 +12,7 @@ mod tree;
 
 pub use file::{Description, MemberTable, Name, VolumeTable};
 pub use plan::{
-    Destination, Exposure, Guard, Keys, Login, OwnedKey, Plan, Program, Protection, Restart,
-    SecretFile, Startup, Volume, Wrapping,
+    Deposited, Destination, Exposure, Guard, Keys, Login, OwnedKey, Plan, Program, Protection,
+    Restart, SecretFile, Startup, Volume, Wrapping,
 };
 pub use tree::{Content, Kind, Node, SEARCH_PATH, Source, Tree, TreeError, needs};

@@ -143,7 +143,17 @@ pub struct Volume {
     pub size: Size,
     pub protection: Protection,
     /// The deposit that has its key and its root. With none, the state folder has both.
-    pub deposit: Option<PublicKey>,
+    pub deposit: Option<Deposited>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Deposited {
+    pub id: PublicKey,
+    /// Shows that the plan is the owner's. A host can run the same measured programs with a plan of
+    /// its own, and the deposit's policy would accept them.
+    #[serde(with = "secret::exposed")]
+    pass: Key,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -184,6 +194,17 @@ impl Keys {
             image: own("phoenix image key"),
             link: owner.derive("phoenix link key", &[]),
         }
+    }
+}
+
+impl Deposited {
+    /// `key` is what the deposit holds.
+    pub fn new(id: PublicKey, key: &Key) -> Self {
+        Self { id, pass: key.derive("phoenix volume pass", &[]) }
+    }
+
+    pub fn opens(&self, key: &Key) -> bool {
+        Self::new(self.id, key).pass == self.pass
     }
 }
 

@@ -84,7 +84,8 @@ impl Supervisor<'_> {
         let streams = self.consoles.of(&program.name).streams();
         let (running, calls) =
             self.cell.start(program, streams, self.network.lends_sockets()).await?;
-        self.network.answer(&program.name, calls).map(|()| running)
+        self.network.answer(&program.name, calls);
+        Ok(running)
     }
 
     async fn keep(&self, program: &Program, mut running: Running) -> io::Result<u8> {
@@ -96,10 +97,15 @@ impl Supervisor<'_> {
                 Restart::OnFailure => status != 0,
                 Restart::Always => true,
             };
-            if status != 0 && self.stop.borrow().is_none() {
-                log(format_args!(
+            match (status, self.stop.borrow().is_some()) {
+                (_, true) => {}
+                (0, _) if program.expose.is_empty() => {}
+                (0, _) => log(format_args!(
+                    "{name} ended by itself; if it went to the background, tell it not to"
+                )),
+                _ => log(format_args!(
                     "{name} ended with status {status}; `phoenix attach {name}` shows its output"
-                ));
+                )),
             }
             let pause = if born.elapsed() < PAUSE { PAUSE } else { Duration::ZERO };
             if !again || timeout(pause, self.stopping()).await.is_ok() {

@@ -58,9 +58,12 @@ impl Session {
         policy: &Policy,
         intent: Intent,
     ) -> Result<DepositId, SessionError> {
-        let name = format!("volume {name}");
-        let key = self.deposit_root(&name)?.derive("volume", &[]);
-        self.deposit(&name, policy, key.as_ref().clone(), intent).await
+        let key = self.volume_key(name)?;
+        self.deposit(&format!("volume {name}"), policy, key.as_ref().clone(), intent).await
+    }
+
+    pub fn volume_key(&self, name: &str) -> Result<Key, SessionError> {
+        Ok(self.deposit_root(&format!("volume {name}"))?.derive("volume", &[]))
     }
 
     /// Notes which deposits derive from the present secret, before that is replaced.

@@ -18,15 +18,16 @@ const OWN_FOLDER: &str = "/app";
 const BASICS: [&str; 3] = ["/etc/passwd", "/etc/group", "/etc/ld.so.cache"];
 
 impl Description {
-    /// `library` finds libphoenix, for members that have `keys`.
+    /// `library` finds libphoenix, for members that have `keys`. Nothing in `state` is gathered.
     pub fn listing(
         &self,
         unpack: Unpack<'_>,
         library: &dyn Fn() -> Result<PathBuf, String>,
+        state: &Path,
     ) -> Result<Listing, ConfigError> {
-        let mut listing = Listing::default();
+        let (mut listing, private) = (Listing::default(), self.private_files(state));
         for member in &self.members {
-            let mut root = self.root_of(member, unpack)?;
+            let mut root = self.root_of(member, unpack, &private)?;
             if let Some(keys) = &member.keys {
                 let added = library().and_then(|library| {
                     let is_whole = member.root.is_some() || member.image.is_some();
@@ -39,15 +40,43 @@ impl Description {
             listing.members.insert(member.name.get_ref().clone(), root);
         }
         for volume in self.volumes.iter().filter(|volume| volume.protection.is_measured()) {
-            let tree = volume.from.as_ref().map(|from| self.folder(from)).transpose()?;
-            listing.volumes.insert(volume.name.get_ref().clone(), tree.unwrap_or_default());
+            let mut tree = Tree::default().leaving_out(&private);
+            if let Some(from) = &volume.from {
+                self.add_folder(from, |folder| tree.add_as(folder, "/".as_ref(), false))?;
+            }
+            listing.volumes.insert(volume.name.get_ref().clone(), tree);
         }
         Ok(listing)
     }
 
-    fn root_of(&self, member: &MemberTable, unpack: Unpack<'_>) -> Result<Root, ConfigError> {
+    /// Programs, hosts and registries can read what is measured. The host's copy may lack these files.
+    fn private_files(&self, state: &Path) -> Vec<PathBuf> {
+        let mut paths: Vec<&PathBuf> = Vec::new();
+        for member in &self.members {
+            paths.extend(listed(&member.secrets).iter().map(|secret| &secret.0.file));
+            paths.extend(listed(&member.keys));
+            let exposed = listed(&member.expose).iter().map(|it| (&it.key, &it.cert));
+            let dialled = listed(&member.connect).iter().map(|it| (&it.0.key, &it.0.cert));
+            for (key, cert) in exposed.chain(dialled) {
+                paths.extend(key.as_ref().or(cert.as_ref()).into_iter().flat_map(|it| it.iter()));
+            }
+        }
+        let named = paths.into_iter().map(|path| self.file.resolve(path));
+        named.chain([self.file.path().into(), state.into()]).collect()
+    }
+
+    fn root_of(
+        &self,
+        member: &MemberTable,
+        unpack: Unpack<'_>,
+        private: &[PathBuf],
+    ) -> Result<Root, ConfigError> {
         let mut root = match (&member.root, &member.image) {
-            (Some(root), _) => Root { tree: self.folder(root)?, ..Root::default() },
+            (Some(root), _) => {
+                let mut tree = Tree::default().leaving_out(private);
+                self.add_folder(root, |folder| tree.add_root(folder))?;
+                Root { tree, ..Root::default() }
+            }
             (_, Some(image)) => unpack(&self.file.resolve(image.get_ref()), member.name.get_ref())
                 .map_err(|cause| self.file.error(image.span(), cause))?,
             (None, None) => {
@@ -58,6 +87,7 @@ impl Description {
                 Root { tree, ..Root::default() }
             }
         };
+        root.tree = root.tree.leaving_out(private);
         if let Some(files) = &member.files {
             let is_whole = member.root.is_some() || member.image.is_some();
             for path in listed(&member.files) {
@@ -68,9 +98,15 @@ impl Description {
         Ok(root)
     }
 
-    fn folder(&self, path: &Spanned<PathBuf>) -> Result<Tree, ConfigError> {
-        let tree = Tree::of_folder(&self.file.resolve(path.get_ref()));
-        tree.map_err(|error| self.file.error(path.span(), error))
+    fn add_folder(
+        &self,
+        path: &Spanned<PathBuf>,
+        add: impl FnOnce(&Path) -> Result<(), TreeError>,
+    ) -> Result<(), ConfigError> {
+        let folder = self.file.resolve(path.get_ref());
+        let opened = std::fs::read_dir(&folder);
+        let added = opened.map_err(|error| TreeError::Unreadable(folder.clone(), error));
+        added.and_then(|_| add(&folder)).map_err(|error| self.file.error(path.span(), error))
     }
 
     /// Returns where it is in the tree.

@@ -33,11 +33,20 @@ const LONGEST_SHEBANG: u64 = 256;
 const DEEPEST: usize = 256;
 
 impl Tree {
-    /// All that is in `folder`, as a root.
-    pub fn of_folder(folder: &Path) -> Result<Self, TreeError> {
-        let mut tree = Self::default();
-        fs::read_dir(folder).map_err(unreadable(folder))?;
-        tree.add_as(folder, "/".as_ref(), false).map(|()| tree)
+    /// From now on, these are skipped in a folder, and refused when they are named.
+    pub fn leaving_out(mut self, private: &[PathBuf]) -> Self {
+        for path in private.iter().flat_map(std::path::absolute) {
+            let folder = path.parent().and_then(|folder| fs::canonicalize(folder).ok());
+            self.1.extend(folder.zip(path.file_name()).map(|(folder, name)| folder.join(name)));
+            self.1.extend(fs::canonicalize(path));
+        }
+        self
+    }
+
+    /// Adds all that is in `folder` at the top, with its modes.
+    pub fn add_root(&mut self, folder: &Path) -> Result<(), TreeError> {
+        let folder = fs::canonicalize(folder).map_err(unreadable(folder))?;
+        self.copy(&folder, "/".as_ref(), Kept::Mode, None, 0)
     }
 
     /// Adds a file or folder at its own path, with all that the loader needs to run what is in it.
@@ -45,8 +54,8 @@ impl Tree {
         self.add_all(vec![path.to_owned()])
     }
 
-    /// Adds a file or folder at another path. It is the owner's own, so it belongs to root inside:
-    /// the measurement must not depend on who checked it out.
+    /// Adds a file or folder at another path. It is the owner's own, so inside it belongs to root and
+    /// all can read it: the measurement must not depend on who checked it out.
     pub fn add_as(
         &mut self,
         from: &Path,
@@ -55,7 +64,7 @@ impl Tree {
     ) -> Result<(), TreeError> {
         let from = fs::canonicalize(from).map_err(unreadable(from))?;
         let mut wanted = Vec::new();
-        self.copy(&from, to, with_libraries.then_some(&mut wanted), 0)?;
+        self.copy(&from, to, Kept::Neither, with_libraries.then_some(&mut wanted), 0)?;
         self.add_all(wanted)
     }
 
@@ -65,7 +74,8 @@ impl Tree {
             let real = follow(&path, |step| {
                 let found = fs::symlink_metadata(step).map_err(unreadable(&path))?;
                 if found.is_dir() || found.is_symlink() {
-                    node(step, &found, true)?.map_or(Ok(()), |node| self.insert(step, node))?;
+                    node(step, &found, Kept::ModeAndOwner)?
+                        .map_or(Ok(()), |node| self.insert(step, node))?;
                 }
                 found
                     .is_symlink()
@@ -73,7 +83,7 @@ impl Tree {
                     .transpose()
             })?;
             if done.insert(real.clone()) {
-                self.copy(&real, &real, Some(&mut wanted), 0)?;
+                self.copy(&real, &real, Kept::ModeAndOwner, Some(&mut wanted), 0)?;
             }
         }
         Ok(())
@@ -83,11 +93,15 @@ impl Tree {
         &mut self,
         from: &Path,
         to: &Path,
+        kept: Kept,
         mut wanted: Option<&mut Vec<PathBuf>>,
         depth: usize,
     ) -> Result<(), TreeError> {
+        if self.1.iter().any(|private| private == from) {
+            return if depth == 0 { Err(TreeError::Private(from.into())) } else { Ok(()) };
+        }
         let found = fs::symlink_metadata(from).map_err(unreadable(from))?;
-        let Some(node) = node(from, &found, from == to)? else {
+        let Some(node) = node(from, &found, kept)? else {
             return Ok(());
         };
         match (&node.kind, &mut wanted) {
@@ -98,7 +112,8 @@ impl Tree {
                 Err(error) => return Err(error),
             },
             (Kind::Link(_), Some(wanted)) if from == to && from.is_file() => {
-                wanted.push(from.into())
+                let target = fs::canonicalize(from).map_err(unreadable(from))?;
+                wanted.extend((!self.1.contains(&target)).then(|| from.into()));
             }
             _ => {}
         }
@@ -109,15 +124,24 @@ impl Tree {
             }
             for entry in fs::read_dir(from).map_err(unreadable(from))? {
                 let name = entry.map_err(unreadable(from))?.file_name();
-                self.copy(&from.join(&name), &to.join(&name), wanted.as_deref_mut(), depth + 1)?;
+                let (from, to) = (from.join(&name), to.join(&name));
+                self.copy(&from, &to, kept, wanted.as_deref_mut(), depth + 1)?;
             }
         }
         Ok(())
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kept {
+    ModeAndOwner,
+    Mode,
+    /// Only whether it is executable, as in Git.
+    Neither,
+}
+
 /// Devices, sockets and pipes are left out.
-fn node(path: &Path, found: &Metadata, keeps_owner: bool) -> Result<Option<Node>, TreeError> {
+fn node(path: &Path, found: &Metadata, kept: Kept) -> Result<Option<Node>, TreeError> {
     let kind = if found.is_dir() {
         Kind::Folder
     } else if found.is_symlink() {
@@ -129,8 +153,13 @@ fn node(path: &Path, found: &Metadata, keeps_owner: bool) -> Result<Option<Node>
     } else {
         return Ok(None);
     };
-    let (uid, gid) = if keeps_owner { (found.uid(), found.gid()) } else { (0, 0) };
-    Ok(Some(Node { kind, mode: found.mode(), uid, gid }))
+    let (uid, gid) = if kept == Kept::ModeAndOwner { (found.uid(), found.gid()) } else { (0, 0) };
+    let mode = match kept {
+        Kept::Neither if found.mode() & 0o100 == 0 => 0o644,
+        Kept::Neither => 0o755,
+        _ => found.mode(),
+    };
+    Ok(Some(Node { kind, mode, uid, gid }))
 }
 
 /// The interpreter of a script, or the loader and libraries of a program.

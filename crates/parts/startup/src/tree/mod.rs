@@ -20,7 +20,11 @@ use serde_bytes::ByteBuf;
 /// Each path starts with `/`, and lies in a folder of the tree: never behind a link.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(into = "Vec<(ByteBuf, Node)>", try_from = "Vec<(ByteBuf, Node)>")]
-pub struct Tree(BTreeMap<PathBuf, Node>);
+pub struct Tree(
+    BTreeMap<PathBuf, Node>,
+    /// This machine's files that are never gathered. Not measured.
+    Vec<PathBuf>,
+);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -63,6 +67,8 @@ pub enum TreeError {
     Unreadable(PathBuf, io::Error),
     #[error("{} needs {}, which is not installed", .0.display(), .1.display())]
     Lacking(PathBuf, OsString),
+    #[error("{} is a key, a secret or Phoenix's own, so it cannot be a measured file", .0.display())]
+    Private(PathBuf),
     #[error("the links to {} form a loop", .0.display())]
     Loop(PathBuf),
     #[error("{} is not in a folder", .0.display())]

@@ -95,7 +95,10 @@ fn program() -> Vec<sock_filter> {
         steps.extend([unless(BPF_JEQ, call as u32, 4), load(16 + 8 * argument)]);
         steps.extend([unless(BPF_JSET, flag as u32, 1), fail(EPERM), allow]);
     }
-    steps.extend([step(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket as u32, 1, 0), allow, load(16)]);
+    steps.extend([step(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket as u32, 1, 0), allow]);
+    // Landlock does not cover multipath TCP. Go asks for it first, and then takes plain TCP.
+    steps.extend([load(32), unless(BPF_JEQ, IPPROTO_MPTCP as u32, 1), fail(EPROTONOSUPPORT)]);
+    steps.push(load(16));
     steps.extend(FAMILIES.iter().flat_map(|&family| [unless(BPF_JEQ, family as u32, 1), allow]));
     steps.push(fail(EAFNOSUPPORT));
     steps

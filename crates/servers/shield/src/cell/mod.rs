@@ -6,6 +6,7 @@
 
 pub(crate) mod entry;
 mod filter;
+mod layout;
 mod root;
 mod stage;
 mod user;

@@ -14,7 +14,7 @@ use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 use startup::Protection;
 
-use super::stage::{mount_memory, under};
+use super::layout::{mount_memory, under};
 use crate::context;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,8 +44,9 @@ pub(super) fn enter(root: &Path, mounts: &[Mount], hidden: Option<&Path>) -> io:
     let volumes = mounts.iter().map(|mount| {
         let limit = match mount.protection {
             Protection::Authenticated => libc::MOUNT_ATTR_RDONLY,
-            // Code from the host's folder would run with the program's secrets.
-            Protection::Plain => libc::MOUNT_ATTR_NOEXEC,
+            // Code from the host's folder would run with the program's secrets, and a link in it
+            // could lead to them.
+            Protection::Plain => libc::MOUNT_ATTR_NOEXEC | libc::MOUNT_ATTR_NOSYMFOLLOW,
             _ => 0,
         };
         Ok((copy(CWD, mount.from.as_ref())?, &*mount.to, limit))

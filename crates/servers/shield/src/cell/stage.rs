@@ -7,7 +7,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +21,7 @@ use startup::archive::{Listing, Root};
 use startup::{Kind, Name, Node, Plan, Program, Protection, SEARCH_PATH, SecretFile, Tree, Volume};
 
 use super::entry::Launch;
+use super::layout::{HostsFolder, mount_memory, under, unpack};
 use super::root::{IN_MEMORY, Mount, SHOWN};
 use super::user::User;
 use crate::time::{self, Offset};
@@ -48,6 +49,12 @@ impl Stage {
         clock: &Clock,
     ) -> io::Result<Self> {
         let (state, top) = (Path::new(&settings.state), Path::new(&settings.state).join("stage"));
+        // First, so that the host cannot name anything that the shield mounts.
+        let plain = settings.plain.iter().map(|(name, folder)| {
+            let taken = HostsFolder::take(folder.as_ref());
+            Ok((name, taken.map_err(context(format!("use the folder of the volume {name}")))?))
+        });
+        let mut plain: BTreeMap<_, _> = plain.collect::<io::Result<_>>()?;
         // Up to half of the machine's memory, as for any tmpfs.
         mount_memory(&top, "mode=700")?;
         let spool =
@@ -70,14 +77,13 @@ impl Stage {
             stage.launches.insert(program.name.clone(), launch);
         }
         for volume in &plan.volumes {
-            let (tree, plain) =
-                (listing.volumes.remove(&volume.name), settings.plain.get(&volume.name));
+            let (tree, plain) = (listing.volumes.remove(&volume.name), plain.remove(&volume.name));
             if tree.is_some() != volume.protection.is_measured()
                 || plain.is_some() != (volume.protection == Protection::Plain)
             {
                 return Err(differs(&volume.name));
             }
-            let set = stage.volume(volume, tree, plain.map(Path::new));
+            let set = stage.volume(volume, tree, plain);
             set.map_err(context(format!("mount the volume {}", volume.name)))?;
         }
         Ok(stage)
@@ -170,7 +176,7 @@ impl Stage {
         &mut self,
         volume: &Volume,
         tree: Option<Tree>,
-        plain: Option<&Path>,
+        plain: Option<HostsFolder>,
     ) -> io::Result<()> {
         let (folder, (uid, gid)) = (self.folder_of(volume), self.owner_of(volume));
         fs::create_dir_all(&folder)?;
@@ -183,13 +189,7 @@ impl Stage {
                 mount_memory(&folder, &format!("mode=755,uid={uid},gid={gid},size={size}"))?;
                 unpack(&tree, &folder, Some((uid, gid)))
             }
-            (None, Some(plain)) => {
-                if !plain.exists() {
-                    fs::create_dir_all(plain)?;
-                    lchown(plain, Some(uid), Some(gid))?;
-                }
-                Ok(rustix::mount::mount_bind_recursive(plain, &folder)?)
-            }
+            (None, Some(plain)) => plain.attach(&folder, (uid, gid)),
             (None, None) => {
                 let device = File::options().read(true).write(true).open("/dev/fuse");
                 let device =
@@ -285,47 +285,4 @@ fn make_room(
         }
     }
     Ok(())
-}
-
-/// With no `owner`, each file gets its own, where this user may give files away.
-fn unpack(tree: &Tree, folder: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    for (path, node) in tree.nodes() {
-        let path = under(folder, path);
-        match &node.kind {
-            Kind::Folder => fs::create_dir(&path)?,
-            Kind::Link(target) => symlink(std::ffi::OsStr::from_bytes(target), &path)?,
-            Kind::File(content) => {
-                _ = io::copy(
-                    &mut io::BufReader::with_capacity(1 << 18, content.open()?),
-                    &mut File::create_new(&path)?,
-                )?
-            }
-        }
-        let (uid, gid) = owner.unwrap_or((node.uid, node.gid));
-        _ = lchown(&path, Some(uid), Some(gid));
-        if !matches!(node.kind, Kind::Link(_)) {
-            fs::set_permissions(&path, Permissions::from_mode(node.mode))?;
-        }
-    }
-    Ok(())
-}
-
-/// Never swapped out to the host's disk, where the kernel can promise that.
-pub(super) fn mount_memory(folder: &Path, options: &str) -> io::Result<()> {
-    let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    let with = |more| {
-        io::Result::Ok(mount(
-            "tmpfs",
-            folder,
-            "tmpfs",
-            flags,
-            &*CString::new(format!("{options}{more}"))?,
-        )?)
-    };
-    with(",noswap").or_else(|_| with("")).map_err(context("mount a file system in memory"))
-}
-
-pub(super) fn under(folder: &Path, path: &Path) -> PathBuf {
-    folder.join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -33,17 +33,22 @@ pub(super) fn carry_over(
         let Some((events, data)) = info.lines().find_map(|line| watch(line, number, inode)) else {
             continue;
         };
-        let (set, socket) = (caller.descriptor(set)?, new.as_raw_fd());
-        let (mut event, set_number) = (libc::epoll_event { events, u64: data }, set.as_raw_fd());
+        let (set, mut event) = (caller.descriptor(set)?, libc::epoll_event { events, u64: data });
+        let ours = [set.as_raw_fd(), old.as_raw_fd(), new.as_raw_fd()];
         // The entry must have the program's number, which the shield may be using for something else.
         let add = move || {
             // SAFETY: this thread takes its own copy of the table of descriptors, changes only that
             // copy, and runs no other code before it ends.
             let is_added = unsafe {
                 libc::unshare(libc::CLONE_FILES) == 0 && {
-                    let set = if set_number == number { libc::dup(set_number) } else { set_number };
-                    libc::dup2(socket, number) == number
-                        && libc::epoll_ctl(set, libc::EPOLL_CTL_ADD, number, &mut event) == 0
+                    let [set, old, new] =
+                        ours.map(|it| if it == number { libc::dup(it) } else { it });
+                    // The old one, which never connected, would be reported as hung up.
+                    let steps = [(old, libc::EPOLL_CTL_DEL), (new, libc::EPOLL_CTL_ADD)];
+                    steps.into_iter().all(|(socket, change)| {
+                        libc::dup2(socket, number) == number
+                            && libc::epoll_ctl(set, change, number, &mut event) == 0
+                    })
                 }
             };
             if is_added { Ok(()) } else { Err(io::Error::last_os_error()) }

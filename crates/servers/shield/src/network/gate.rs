@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::call::{Answer, Call, Caller, namespace_of};
-use super::{RELAYS, epoll};
+use super::{RELAYS, block_in, epoll};
 use crate::relay::look_up;
 
 pub(super) struct Gate {
@@ -94,6 +94,14 @@ impl Gate {
         let of_family =
             |v4| lent.iter().find(|it| it.local_addr().is_ok_and(|own| own.is_ipv4() == v4));
         let takes_v4 = address.is_ipv4() || !request.socket.only_v6()?;
+        if address.is_ipv6() && address.ip().is_unspecified() && takes_v4 && lent.len() > 1 {
+            let port = address.port();
+            crate::log(format_args!(
+                "the program takes port {port} on one socket, so `listen` can name only one address; \
+                 [::] takes IPv4 too"
+            ));
+            return Err(Errno::ADDRNOTAVAIL.into());
+        }
         match of_family(address.is_ipv4()).or_else(|| of_family(true).filter(|_| takes_v4)) {
             Some(listener) => request.swap(&listener.try_clone()?.into()),
             None => request.socket.bind(&address.into()),
@@ -135,7 +143,7 @@ impl Gate {
         let (destination, old) = (destination.clone(), &request.socket);
         // A second call on the same socket asks how the first one went.
         let family = if request.is_inside { None } else { Some(old.domain()?) };
-        let (new, address) = self.outside.block_on(self.outside.spawn_blocking(move || {
+        let (new, address) = self.outside.block_on(block_in(&self.outside, move || {
             let mut all = look_up(&destination)?.into_iter();
             let found =
                 all.find(|&it| family.is_none_or(|family| family == Domain::for_address(it)));
@@ -144,7 +152,7 @@ impl Gate {
                 Socket::new(Domain::for_address(address), Type::STREAM, None)?,
                 address,
             ))
-        }))??;
+        }))???;
         if !request.is_inside {
             return old.connect(&address.into());
         }

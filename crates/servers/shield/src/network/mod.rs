@@ -11,12 +11,15 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gate::{Gate, Way};
 use rustix::thread::UnshareFlags;
 use startup::{Destination, Guard, Name, Plan, Program, Wrapping};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::{oneshot, watch};
+use tokio::task::{JoinError, JoinHandle};
+use tokio::time::timeout;
 
 use crate::context;
 use crate::relay::Relay;
@@ -32,6 +35,9 @@ pub(crate) struct Network {
 
 /// Where the relays to the outside listen. Only the shield may connect a socket to it.
 const RELAYS: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
+
+/// After this long, the log names the ports that the conclave still waits for.
+const SLOW_START: Duration = Duration::from_secs(10);
 
 impl Network {
     pub(crate) async fn open(
@@ -54,14 +60,7 @@ impl Network {
                 if !matches!(exposure.guard, Guard::Passed) {
                     let _inside = inside.enter();
                     relay.inward(exposure, std::mem::take(&mut sockets))?;
-                } else if sockets
-                    .iter()
-                    .flat_map(TcpListener::local_addr)
-                    .map(|it| it.is_ipv4())
-                    .collect::<BTreeSet<_>>()
-                    .len()
-                    < sockets.len()
-                {
+                } else if repeats_a_family(&sockets) {
                     let cause = format!(
                         "port {port} is passed through, so it has one IPv4 and one IPv6 address at most"
                     );
@@ -105,10 +104,9 @@ impl Network {
     }
 
     /// Answers a program's socket calls until its last process has ended.
-    pub(crate) fn answer(&self, member: &Name, calls: OwnedFd) -> io::Result<()> {
+    pub(crate) fn answer(&self, member: &Name, calls: OwnedFd) {
         let gate = self.gates[member].clone();
-        self.inside.spawn_blocking(move || gate.answer(calls).unwrap_or_else(crate::log));
-        Ok(())
+        block_in(&self.inside, move || gate.answer(calls).unwrap_or_else(crate::log));
     }
 
     /// Whether any program will hold a socket of the host's network.
@@ -121,8 +119,31 @@ impl Network {
     }
 
     pub(crate) async fn listening(&self) {
-        _ = self.silent.subscribe().wait_for(BTreeSet::is_empty).await;
+        let mut silent = self.silent.subscribe();
+        if timeout(SLOW_START, silent.wait_for(BTreeSet::is_empty)).await.is_err() {
+            for port in self.silent.borrow().iter() {
+                crate::log(format_args!(
+                    "no program listens on port {port} yet; check the port, and if it is passed \
+                     through, that the program takes the family of the address in `listen`"
+                ));
+            }
+            _ = silent.wait_for(BTreeSet::is_empty).await;
+        }
     }
+}
+
+fn repeats_a_family(sockets: &[TcpListener]) -> bool {
+    let families = sockets.iter().flat_map(TcpListener::local_addr).map(|it| it.is_ipv4());
+    families.collect::<BTreeSet<_>>().len() < sockets.len()
+}
+
+/// Runs `work` in the network namespace of `runtime`. A new thread inherits that of the thread which
+/// asks for it, so the runtime has to ask.
+fn block_in<T: Send + 'static>(
+    runtime: &Handle,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<Result<T, JoinError>> {
+    runtime.spawn(async move { tokio::task::spawn_blocking(work).await })
 }
 
 async fn enter() -> io::Result<Handle> {
