@@ -98,20 +98,34 @@ fn a_list_counts_only_if_each_name_is_signed_by_the_owner_that_it_names() {
     fleet.store += "acme_networks = '127.0.0.0/8'";
     let _provisioner = fleet.provisioner(0);
     let edge = fleet.edge(0, &fleet.token(), &format!("http = '{}'", pebble.edge_http()));
-    let (ann, bob) = (fleet.admit("ann", "a.test"), fleet.init("bob"));
-    fleet.admit("eve", "b.test");
+    let [ann, bob, eve] = ["ann", "bob", "eve"].map(|who| fleet.init(who));
     fleet.setup.write("acme-ca.pem", pebble.server_ca.pem());
     let list = format!("shared = {{ '{ann}' = 'a.test', '{bob}' = 'b.test' }}");
-    for (who, domain) in [("ann", "a.test"), ("eve", "b.test")] {
+    let visitor = |domain| Client::new(edge.address, domain).trusting(&pebble.root());
+    let grant_and_push = |who: &str, id: &str, domain: &str| {
+        fleet.run("operator", &format!("fleet admit {id} --domain {domain}")).success();
         let acme = format!("{}challenges = 'http-01'\n{list}", pebble.table());
         fleet
             .setup
             .write(&format!("{who}.toml"), format!("[[site]]\ndomains = '{domain}'\n{acme}"));
         fleet.push(who).success();
-        let visitor = Client::new(edge.address, domain).trusting(&pebble.root());
-        assert_eq!(names(&visitor.new_certificate(None)), [domain]);
-    }
+    };
+    grant_and_push("ann", &ann, "a.test");
+    grant_and_push("eve", &eve, "b.test");
+    let [anns, eves] = ["a.test", "b.test"].map(|domain| visitor(domain).new_certificate(None));
+    assert_eq!([names(&anns), names(&eves)], [["a.test"], ["b.test"]]);
     assert_contains(&fleet.run("eve", "site status b.test").success(), "owners push b.test with");
+
+    // Eve's site stays in the store while the listed owners make their group.
+    grant_and_push("bob", &bob, "b.test");
+    let shared = visitor("a.test").new_certificate(Some(&anns));
+    assert_eq!(names(&shared), ["a.test", "b.test"]);
+    grant_and_push("eve", &eve, "b.test");
+    assert_eq!(visitor("b.test").certificate(), eves.der());
+    fleet.run("eve", "site remove b.test").success();
+    let status = fleet.json("ann", "site status a.test");
+    assert!(status["shared"]["acme"]["expires"].is_string(), "{status}");
+    assert_eq!((visitor("a.test").certificate(), pebble.issued()), (shared.der(), 3));
 }
 
 fn names(certificate: &Certificate) -> Vec<&str> {

@@ -148,8 +148,12 @@ impl Registry {
 impl crate::Provisioner {
     /// For the site's owner.
     pub(crate) fn sharing(&self, lease: &Lease<Held>) -> Option<Sharing> {
-        let (id, share) = (group_of(&lease.site)?, &lease.secrets.share);
-        let acme = lease.site.content.acme.as_ref()?;
+        let (content, share) = (&lease.site.content, &lease.secrets.share);
+        let acme = content.acme.as_ref().filter(|acme| !acme.shared.is_empty())?;
+        let Some(id) = group_of(&lease.site) else {
+            let served = share.offer.is_some();
+            return Some(Sharing { unsigned: content.domains.clone(), certificate: None, served });
+        };
         let unsigned = self.board.look(|all| {
             acme.unsigned(all.values().map(|it| &**it.site).filter(|it| group_of(it) == Some(id)))
         });
@@ -192,8 +196,13 @@ impl Offer {
     }
 }
 
+/// Anyone can copy a list. It makes a member only of a site whose names it gives to that site's
+/// owner, and so not of whoever is granted one of them later.
 fn group_of(site: &Site) -> Option<SiteId> {
-    site.content.acme.as_ref()?.group().map(SiteId)
+    let acme = site.content.acme.as_ref()?;
+    let listed = acme.shared.get(&site.owner)?;
+    let is_listed = site.content.domains.iter().all(|domain| listed.contains(domain));
+    is_listed.then(|| acme.group().map(SiteId))?
 }
 
 fn same<T>(a: &[Arc<T>], b: &[Arc<T>]) -> bool {
