@@ -50,6 +50,9 @@ pub(crate) struct Agent<'a> {
     domains: Vec<Domain>,
     mirror: Mirror<Grant>,
     has_posted: bool,
+    /// A link that failed may have taken an update with it, so the board may hold what the mirror
+    /// has dropped.
+    may_differ: bool,
 }
 
 /// How long a signature may wait for the first sites after a start.
@@ -85,6 +88,7 @@ impl<'a> Agent<'a> {
             domains: source.domains.clone(),
             mirror: Mirror::default(),
             has_posted: false,
+            may_differ: true,
         }
     }
 
@@ -117,6 +121,7 @@ impl<'a> Agent<'a> {
         served: &mut bool,
     ) -> Result<Infallible, Outage> {
         let (keyserver, index) = (self.keyserver, self.index);
+        self.may_differ = true;
         let link = Link::open(address, self.credential.clone(), join, &keyserver.clock).await?;
         keyserver.upstream.send_modify(|links| drop(links.insert(index, link.client.clone())));
         let audits = async {
@@ -137,6 +142,11 @@ impl<'a> Agent<'a> {
             let mut reports = JoinSet::new();
             loop {
                 let mut update = self.next(&link).await?;
+                // The edge takes the first post for all sites: it says that it is ready, or after
+                // the keyserver's restart drops those that are missing.
+                while !self.has_posted && update.revision.is_none() {
+                    update.merge(self.next(&link).await?);
+                }
                 *served = true;
                 // A new site with a short lease must not go live with that lease already over.
                 let now = keyserver.clock.now();
@@ -197,7 +207,8 @@ impl<'a> Agent<'a> {
         self.keyserver.sources.send_modify(|sources| sources[index] = Some(update.draining));
         // With several fleets, one site's names can decide whether another is served.
         let is_alone = self.keyserver.sources.borrow().len() == 1;
-        if std::mem::replace(&mut self.has_posted, true) && is_alone {
+        self.has_posted = true;
+        if !std::mem::take(&mut self.may_differ) && is_alone {
             let touched = loaded.iter().map(|(site, _)| site).chain(&update.removed).copied();
             let ours = board.post_about(Some(touched.collect()), |leases| {
                 update.removed.iter().for_each(|site| drop(leases.remove(site)));
@@ -229,3 +240,6 @@ async fn report(
         let _ = client.call(&Applied { revision: theirs, problems }, Applied::DEADLINE).await;
     }
 }
+
+#[cfg(test)]
+mod tests;
