@@ -61,7 +61,7 @@ impl Front {
     ) -> Result<Self, Failure> {
         let folders = Vec::from_iter(cache_folder);
         let conclave =
-            host.start(setups(&settings, &owners, keyserver, &listeners, &folders)).await?;
+            host.start(setups(host, &settings, &owners, keyserver, &listeners, &folders)).await?;
         Ok(Self { conclave, listeners, owners, settings, folders })
     }
 
@@ -83,7 +83,7 @@ impl Front {
         Self::keep_addresses(&mut settings, &self.settings);
         settings.tenancy = self.settings.tenancy;
         for (role, setup) in
-            setups(&settings, &self.owners, keyserver, &self.listeners, &self.folders)
+            setups(host, &settings, &self.owners, keyserver, &self.listeners, &self.folders)
         {
             self.conclave.reload(role, host.timing.add_to(setup)).await?;
         }
@@ -103,6 +103,7 @@ fn addresses(settings: &edge::Settings) -> [(&'static str, &[edge::Address]); 3]
 }
 
 fn setups(
+    host: &Host,
     edge: &edge::Settings,
     owners: &[PublicKey],
     keyserver: &keyserver::Settings,
@@ -111,8 +112,9 @@ fn setups(
 ) -> [(Role, Setup); 2] {
     let networks = edge.origin_networks.as_deref().map(<[_]>::to_vec);
     let keyserver = &keyserver::Settings { networks, ..keyserver.clone() };
+    let given = (edge, owners, host.is_simulated());
     [
         (Role::Keyserver, members::setup(keyserver, Vec::new(), Vec::new())),
-        (Role::Edge, members::setup(&(edge, owners), listeners.clone(), folders.to_vec())),
+        (Role::Edge, members::setup(&given, listeners.clone(), folders.to_vec())),
     ]
 }

@@ -91,6 +91,10 @@ impl Host {
         Ok(Conclave::start(&manifest, &self.platform, setups).await?)
     }
 
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.platform.kind() == PlatformKind::Sim
+    }
+
     /// Refuses, or warns of, what a reload cannot change.
     pub(crate) fn check_reload(
         &self,

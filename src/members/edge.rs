@@ -8,8 +8,9 @@ use secret::PublicKey;
 
 use crate::failure::Failure;
 
-/// What the parent gives the edge: its table, and the owners who have keyservers of their own.
-type Given = (edge::Settings, Vec<PublicKey>);
+/// What the parent gives the edge: its table, the owners who have keyservers of their own, and
+/// whether the platform is `sim`. A host that lies about that changes only the demo page.
+type Given = (edge::Settings, Vec<PublicKey>, bool);
 
 pub(super) async fn run(member: Member) -> Result<(), Failure> {
     let clock = super::time::clock(&member)?;
@@ -28,7 +29,7 @@ pub(super) async fn run(member: Member) -> Result<(), Failure> {
         listeners: crate::listen::by_name(&member.setup().listeners)?,
         cache_folder: member.setup().folders.first().cloned(),
         clock,
-        simulated: true,
+        simulated: *super::part_of_settings(&member, |given: Given| given.2)?.borrow(),
         attester: std::sync::Arc::new(member.clone()),
         keyserver: Box::new(keyserver),
     };

@@ -14,7 +14,7 @@ use crate::harness::{
 fn up_serves_the_demo_from_separate_processes_and_says_that_sim_protects_nothing() {
     let phoenix = Phoenix::demo();
     for http in Http::BOTH {
-        assert_contains(&phoenix.client().connect(http).get("/").ok(), "Phoenix");
+        assert_contains(&phoenix.client().connect(http).get("/").ok(), "<code>sim</code>");
     }
     let [edge, keyserver, provisioner] =
         ["edge", "keyserver", "provisioner"].map(|r| phoenix.member(r));

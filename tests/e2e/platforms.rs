@@ -19,12 +19,14 @@ fn up_serves_on_a_tpm_and_a_policy_from_its_evidence_refuses_another_build() {
     let setup = Setup::new().edge(&format!("{ON_TPM}\nevidence = true"));
     let origin = Origin::saying("measured");
     let Some(_tpm) = Swtpm::start(&setup.path("")) else { return };
-    setup.write_config(&site("localhost", &origin));
+    setup.write_config(&(site("localhost", &origin) + "[[site]]\ndomains = 'demo.test'"));
     // Loopback is as good as TLS only under sim.
     assert_contains(&setup.run(&["check", "phoenix.toml"]).failure(2), "allow_plain");
     let arguments = ["phoenix.toml", "--allow-plain-origin"];
     let mut phoenix = setup.up_with(&arguments);
     assert_eq!(phoenix.get("/").ok(), "measured");
+    let demo = phoenix.visitor("demo.test").get("/").ok();
+    assert!(demo.contains("is serving this page") && !demo.contains("<code>sim</code>"), "{demo}");
     assert_contains(&phoenix.stderr(), "platform tpm proves what was booted");
     assert!(!phoenix.stderr().contains("sim") && !phoenix.stderr().contains("no sealing key"));
     let visited = setup.run(&["verify", &phoenix.url("/"), "--policy", "state/policy.toml"]);
