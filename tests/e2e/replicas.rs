@@ -40,21 +40,25 @@ fn a_fleet_rolls_to_a_new_build_and_back_with_one_owner_absent() {
     let visitors = ["a.test", "b.test"].map(|domain| fleet.visitor(&steady[0], domain));
     fleet.await_mark(&steady, "a.test", "ann");
     fleet.await_mark(&steady, "b.test", "bob");
-    let load = visitors.iter().fold(Load::default(), Load::on_open_connections);
+    let load = visitors.iter().fold(Load::gentle(), |load, visitor| {
+        load.on_open_connections(visitor).on_new_connections(visitor)
+    });
+    let mut rolled = fleet.edge(1, &token, "");
+    fleet.await_mark([&rolled], "a.test", "ann");
     for (build, open) in [(&new, 1), (&old, 2)] {
+        let there = Load::gentle().on_new_connections(&fleet.visitor(&rolled, "a.test"));
         for n in 0..2 {
             replicas.remove(0).stop();
             replicas.push(fleet.provisioner_of(build, n));
             fleet.await_healthy(&replicas[1]);
             fleet.await_open(n, open);
         }
-        let upgraded = [fleet.edge_of(build, 1, &token, "origin_networks = '127.0.0.0/8'")];
-        fleet.await_mark(&upgraded, "a.test", "ann");
-        assert_eq!(
-            fleet.mark(&upgraded[0], "b.test").is_some(),
-            open == 2,
-            "bob's key is for the old build"
-        );
+        assert_eq!(there.finish(), [""; 0]);
+        rolled.stop();
+        rolled = fleet.edge_of(build, 1, &token, "origin_networks = '127.0.0.0/8'");
+        fleet.await_mark([&rolled], "a.test", "ann");
+        let has_bobs = fleet.mark(&rolled, "b.test").is_some();
+        assert_eq!(has_bobs, open == 2, "bob's key is for the old build");
     }
     assert_eq!(load.finish(), [""; 0]);
 }
@@ -65,26 +69,37 @@ fn a_store_that_is_put_back_is_refused_by_the_owner_and_the_edge_that_saw_the_ne
     let mut provisioner = fleet.provisioner(0);
     let edges = [fleet.edge(0, &fleet.token(), "")];
     fleet.admit("ann", "a.test");
-    for (mark, copy) in [
-        ("old", ["provisioner0/provisioner/.", "copy"]),
-        ("new", ["copy/.", "provisioner0/provisioner"]),
-    ] {
-        fleet.write_site("ann", "a.test", &origin, mark, "");
-        fleet.insist("ann", "site push ann.toml");
-        fleet.await_mark(&edges, "a.test", mark);
+    let (save, put_back) =
+        (["provisioner0/provisioner/.", "copy"], ["copy/.", "provisioner0/provisioner"]);
+    let mut restart_after = |copy: [&str; 2]| {
         provisioner.stop();
         run(fleet.setup.program("cp").arg("-a").args(copy)).success();
         provisioner = fleet.provisioner(0);
-    }
+        // This counts the edge once it has dealt with all that the provisioner offers.
+        eventually("the edge to join", || {
+            (fleet.json("operator", "fleet drain edge0 --undo")["edges"] == 1).then_some(())
+        });
+    };
+    let push = |mark| {
+        fleet.write_site("ann", "a.test", &origin, mark, "");
+        fleet.push("ann").success()
+    };
+    push("old");
+    restart_after(save);
+    push("new");
+    restart_after(put_back);
     assert_contains(&fleet.run("ann", "site list").failure(1), "put back to an older state");
-    eventually("the edge to join", || {
-        (fleet.json("operator", "fleet status")["edges"][0]["state"] == "serving").then_some(())
-    });
-    // This returns once the edge has dealt with all that the provisioner offers.
-    fleet.run("operator", "fleet drain edge0 --undo").success();
     assert_eq!(fleet.mark(&edges[0], "a.test").unwrap(), "new");
-    fleet.write_site("ann", "a.test", &origin, "mended", "");
-    assert_contains(&fleet.push("ann").success(), "version 3 is live");
+    assert_contains(&push("mended"), "version 3 is live");
+
+    // A removal makes no new version, and is refused all the same.
+    restart_after(save);
+    fleet.run("ann", "site revoke a.test").success();
+    restart_after(put_back);
+    assert_eq!(fleet.mark(&edges[0], "a.test"), None);
+    assert_contains(&fleet.run("ann", "site list").failure(1), "a site that you removed");
+    assert_contains(&push("again"), "version 4 is live");
+    assert_eq!(fleet.mark(&edges[0], "a.test").unwrap(), "again");
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! `phoenix site push` and `phoenix site diff`.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use clock::Time;
 use notation::{ConfigError, printable};
-use owner::Session;
-use protocol::provisioner::{List, Listed, Status};
+use owner::{Published, Session, keep_names};
+use protocol::provisioner::Status;
 use serde_json::{Value, json};
 use site::{Draft, SiteId};
 use tee::Policy;
@@ -33,8 +33,6 @@ pub(super) async fn push(arguments: Arguments, state: &State) -> Result<(), Fail
     let (policy, now) = (state.contact()?.policy, state.clock()?.now());
     let mut drafts = read(&arguments.file, &policy, now)?;
     let session = state.session().await?;
-    // Unchecked, because a push is what mends a store that has gone back.
-    keep_names(&mut drafts, &session.link().call(&List).await?.sites);
     if drafts.iter().any(Draft::needs_local_certificate) {
         let ca = state.local_ca(now)?;
         for draft in drafts.iter_mut().filter(|draft| draft.needs_local_certificate()) {
@@ -54,21 +52,20 @@ pub(super) async fn push(arguments: Arguments, state: &State) -> Result<(), Fail
             "with neither `expires` nor a pinned provisioner `key`, an operator can keep an old version alive",
         );
     }
-    let revision = session.push(&drafts).await?;
-    let ids: HashSet<SiteId> = drafts.iter().map(|draft| session.id(draft)).collect();
+    let Published { revision, sites, others } = session.push(drafts).await?;
+    let ids: HashSet<SiteId> = sites.iter().map(|site| site.0).collect();
     let edges = live::wait(session.link(), revision, |site| ids.contains(&site)).await?;
-    report(&session, &ids, edges, arguments.json).await
+    others?;
+    report(&session, sites, edges, arguments.json).await
 }
 
 async fn report(
     session: &Session,
-    pushed: &HashSet<SiteId>,
+    mut sites: Vec<(SiteId, String, u64)>,
     edges: usize,
     json: bool,
 ) -> Result<(), Failure> {
-    let listed = session.list().await?.into_iter().filter(|site| pushed.contains(&site.id));
-    let sites: Vec<_> =
-        listed.filter_map(|site| Some((site.id, site.summary?.name, site.version))).collect();
+    sites.sort_by(|a, b| a.1.cmp(&b.1));
     if json {
         let sites: Vec<_> = sites
             .iter()
@@ -166,25 +163,6 @@ fn read(path: &Path, policy: &Policy, now: Time) -> Result<Vec<Draft>, ConfigErr
         Err(ConfigError::in_file(path, "it has no [[site]]"))
     } else {
         Ok(drafts)
-    }
-}
-
-/// A site with no `name` of its own stays the same site when its first domain changes.
-fn keep_names(drafts: &mut [Draft], listed: &[Listed]) {
-    let sites = || listed.iter().filter_map(|site| site.summary.as_ref());
-    let by_domain: HashMap<_, _> =
-        sites().flat_map(|it| it.domains.iter().map(move |d| (d, &it.name))).collect();
-    let known: HashSet<&String> = sites().map(|site| &site.name).collect();
-    let mut taken: HashSet<String> = drafts.iter().map(|draft| draft.name.clone()).collect();
-    for draft in drafts {
-        let unnamed =
-            draft.content.domains.first().is_some_and(|first| first.as_str() == draft.name);
-        let old = draft.content.domains.iter().find_map(|domain| by_domain.get(domain));
-        if let Some(&old) =
-            old.filter(|&&old| unnamed && !known.contains(&draft.name) && taken.insert(old.clone()))
-        {
-            draft.name.clone_from(old);
-        }
     }
 }
 

@@ -16,19 +16,38 @@ const POLL: Duration = Duration::from_millis(100);
 const STALE: Duration = Duration::from_secs(5);
 const TRIES: u32 = 50;
 
+/// A replica's way to etcd, and how its reads have fared.
+#[derive(Debug)]
+pub(crate) struct Follower {
+    etcd: Etcd,
+    /// When one last worked.
+    read: Instant,
+    /// The failure that the log has.
+    logged: String,
+}
+
+impl Follower {
+    pub(crate) fn new(etcd: Etcd) -> Self {
+        Self { etcd, read: Instant::now(), logged: String::new() }
+    }
+}
+
 impl Provisioner {
     /// Commits what `plan` makes of the newest state, and returns the change's number. If another
-    /// replica commits first, `plan` runs again. It all goes on even if the caller hangs up.
+    /// replica commits first, `plan` runs again.
+    ///
+    /// Once it has its turn, it goes on even if the caller hangs up. Before that it does not, so no
+    /// more changes wait than calls do, and none takes effect long after its command has failed.
     pub(crate) async fn change<T: Send + 'static>(
         self: &Arc<Self>,
         plan: impl Fn(&Registry) -> Result<(Change, T), RegistryError> + Send + Sync + 'static,
     ) -> Result<(u64, T), String> {
         let (this, plan) = (self.clone(), Arc::new(plan));
+        let mut turn = self.follower.clone().lock_owned().await;
         let commit = async move {
-            let mut etcd = this.etcd.lock().await;
             for tried in 0..TRIES {
-                let mut shared = match etcd.as_mut() {
-                    Some(etcd) => Some((this.catch_up(etcd).await?, etcd)),
+                let mut shared = match turn.as_mut() {
+                    Some(follower) => Some((this.follow(follower).await?, &mut follower.etcd)),
                     None => None,
                 };
                 let (plan, whole) =
@@ -61,32 +80,39 @@ impl Provisioner {
         tokio::spawn(commit).await.map_err(|_| "the provisioner failed")?
     }
 
-    /// Follows etcd, if there is one, and says whether this replica is current.
+    /// Follows etcd, if there is one.
     pub(crate) async fn follow_store(self: Arc<Self>) -> Infallible {
-        let (mut read, mut logged) = (Instant::now(), String::new());
         loop {
-            let mut etcd = self.etcd.lock().await;
-            let Some(shared) = etcd.as_mut() else {
-                drop(etcd);
+            let mut turn = self.follower.lock().await;
+            let Some(follower) = turn.as_mut() else {
+                drop(turn);
                 return std::future::pending().await;
             };
-            let current = match self.catch_up(shared).await {
-                Ok(_) => {
-                    (read, logged) = (Instant::now(), String::new());
-                    true
-                }
-                Err(cause) => {
-                    if cause != logged {
-                        log(cause.clone());
-                        logged = cause;
-                    }
-                    *self.current.borrow() && read.elapsed() < STALE
-                }
-            };
-            drop(etcd);
-            self.current.send_if_modified(|was| std::mem::replace(was, current) != current);
+            let _ = self.follow(follower).await;
+            drop(turn);
             tokio::time::sleep(POLL).await;
         }
+    }
+
+    /// Catches up, and notes whether this replica is current. A change's read counts too: while
+    /// etcd hangs, a queue of them keeps the poll from its turn for as long as the callers like.
+    async fn follow(self: &Arc<Self>, follower: &mut Follower) -> Result<Head, String> {
+        let head = self.catch_up(&mut follower.etcd).await;
+        let current = match &head {
+            Ok(_) => {
+                (follower.read, follower.logged) = (Instant::now(), String::new());
+                true
+            }
+            Err(cause) => {
+                if *cause != follower.logged {
+                    log(cause.clone());
+                    follower.logged.clone_from(cause);
+                }
+                *self.current.borrow() && follower.read.elapsed() < STALE
+            }
+        };
+        self.current.send_if_modified(|was| std::mem::replace(was, current) != current);
+        head
     }
 
     /// Applies what the others wrote, and returns a head that ends where this replica then is.
@@ -116,5 +142,51 @@ impl Provisioner {
                     .await?;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use futures_util::FutureExt;
+    use secret::{Digest, Key};
+    use tokio::net::TcpSocket;
+
+    use super::*;
+    use crate::{EtcdSettings, Settings};
+
+    fn open(folder: &tempfile::TempDir, etcd: Option<EtcdSettings>) -> Arc<Provisioner> {
+        let sim = Arc::new(tee::Sim::new(Key::generate(), Digest::of(b"")));
+        let attester = channel::PlatformAttester::new(sim, manifest::Role::Provisioner);
+        let settings = Settings { etcd, ..Settings::default() };
+        Provisioner::open(settings, folder.path(), attester, None, clock::Clock::host()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_replica_that_etcd_does_not_answer_is_cut_off_even_if_its_poll_never_gets_a_turn() {
+        // It is bound and does not listen, so every connection is refused.
+        let deaf = TcpSocket::new_v4().unwrap();
+        deaf.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let endpoints = vec![format!("http://{}", deaf.local_addr().unwrap()).parse().unwrap()];
+        let (prefix, ca, chain, key) = Default::default();
+        let folder = tempfile::tempdir().unwrap();
+        let replica = open(&folder, Some(EtcdSettings { endpoints, prefix, ca, chain, key }));
+        replica.current.send_replace(true);
+        replica.follower.lock().await.as_mut().unwrap().read -= STALE;
+        assert!(replica.settle().await.unwrap_err().contains("cannot reach etcd"));
+        assert!(!*replica.current.borrow());
+    }
+
+    #[tokio::test]
+    async fn a_change_whose_caller_leaves_before_its_turn_is_dropped() {
+        let folder = tempfile::tempdir().unwrap();
+        let (provisioner, planned) = (open(&folder, None), Arc::new(AtomicBool::new(false)));
+        let (turn, flag) = (provisioner.follower.lock().await, planned.clone());
+        let plan = move |_: &Registry| Ok((Change::default(), flag.swap(true, Ordering::SeqCst)));
+        assert!(provisioner.change(plan).now_or_never().is_none());
+        drop(turn);
+        provisioner.settle().await.unwrap();
+        assert!(!planned.load(Ordering::SeqCst));
     }
 }

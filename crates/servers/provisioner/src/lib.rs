@@ -27,6 +27,7 @@ use std::time::{Duration, Instant};
 
 use channel::{Attester, Credential, HandshakeError};
 use clock::Clock;
+use commit::Follower;
 use etcd::Etcd;
 pub use etcd::EtcdSettings;
 use fleet::Fleet;
@@ -69,12 +70,13 @@ pub struct Provisioner {
     clock: Clock,
     registry: Mutex<Registry>,
     /// Held for the whole of a change, also when there is no etcd.
-    etcd: tokio::sync::Mutex<Option<Etcd>>,
+    follower: Arc<tokio::sync::Mutex<Option<Follower>>>,
     /// Whether this replica has lately seen all that the others have committed.
     current: watch::Sender<bool>,
     position: watch::Receiver<Position>,
     fleet: watch::Receiver<Arc<Fleet>>,
     locked: watch::Receiver<HashMap<SiteId, PublicKey>>,
+    retracted: watch::Receiver<HashMap<SiteId, u64>>,
     board: Arc<Board<Held>>,
     deposits: registry::Deposits,
     logs: Logs,
@@ -107,10 +109,11 @@ impl Provisioner {
             credential: Credential::attested(attester, Some(identity)),
             clock,
             current: watch::Sender::new(etcd.is_none()),
-            etcd: etcd.into(),
+            follower: Arc::new(etcd.map(Follower::new).into()),
             position: registry.position.subscribe(),
             fleet: registry.fleet.subscribe(),
             locked: registry.locked.subscribe(),
+            retracted: registry.retracted.subscribe(),
             board: registry.board().clone(),
             deposits: registry.deposits.clone(),
             registry: Mutex::new(registry),

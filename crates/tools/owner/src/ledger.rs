@@ -30,6 +30,9 @@ pub(crate) struct Known {
     pub(crate) policy: Option<Policy>,
     /// The owner removed or revoked `version`.
     pub(crate) removed: bool,
+    /// The highest version whose removal a provisioner has acknowledged.
+    #[serde(default)]
+    pub(crate) gone: u64,
     /// It came from the file that `up` runs.
     pub(crate) local: bool,
 }

@@ -26,6 +26,6 @@ pub use keyserver::{KeyserverError, KeyserverLink};
 pub use link::{Link, LinkError};
 pub use local_ca::{LocalCa, LocalCaError};
 pub use origin_ca::{OriginCa, OriginCaError};
-pub use publish::finish_rotation;
+pub use publish::{Published, finish_rotation, keep_names};
 pub use session::{Session, SessionError};
 pub use verify::{Target, Verified, VerifyError, verify};

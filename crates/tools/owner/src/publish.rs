@@ -1,7 +1,7 @@
 //! An owner's changes: each is one push, which is atomic and durable. All return the revision to
 //! pass to [`Link::live`](crate::Link::live).
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 
 use protocol::provisioner::{Fetch, List, Listed, Push, Pushed, SUCCESSION, SiteState};
@@ -9,7 +9,18 @@ use secret::{Digest, Recipient};
 use site::{Draft, Site, SiteId};
 
 use crate::ledger::{LEDGER, Ledger};
+use crate::session::not_older;
 use crate::{Link, LinkError, OwnerKeys, Session, SessionError};
+
+/// What came of a push.
+#[derive(Debug)]
+pub struct Published {
+    pub revision: u64,
+    /// Each with its name and its new version.
+    pub sites: Vec<(SiteId, String, u64)>,
+    /// Whether the sites that it left alone are as new as the owner knows them.
+    pub others: Result<(), SessionError>,
+}
 
 /// A push that is being put together.
 struct Edit<'a> {
@@ -37,11 +48,22 @@ enum Source {
 }
 
 impl Session {
-    /// Adds or replaces these sites, and leaves all others as they are.
-    pub async fn push(&self, drafts: &[Draft]) -> Result<u64, SessionError> {
+    /// Adds or replaces these sites, under the names that [`keep_names`] gives them, and leaves all
+    /// others as they are. It asks for the list of sites once, since that may be long.
+    pub async fn push(&self, mut drafts: Vec<Draft>) -> Result<Published, SessionError> {
         let mut edit = Edit::start(self, &self.keys).await?;
-        drafts.iter().try_for_each(|draft| edit.add(draft, Source::Owner, None))?;
-        edit.send().await
+        keep_names(&mut drafts, &edit.listed);
+        let mut sites = Vec::new();
+        for draft in drafts {
+            edit.add(&draft, Source::Owner, None)?;
+            let id = self.id(&draft);
+            sites.push((id, draft.name, edit.ledger.sites[&id].version));
+        }
+        let named: HashSet<_> = edit.signed.iter().chain(&edit.push.remove).collect();
+        let others = (edit.listed.iter())
+            .filter(|site| site.state != SiteState::Removed && !named.contains(&site.id))
+            .try_for_each(|site| not_older(&edit.ledger, site.id, site.version));
+        Ok(Published { revision: edit.send().await?, sites, others })
     }
 
     /// For `up`: these sites replace those that it pushed before. Sites from `site push` are kept,
@@ -135,6 +157,25 @@ impl Session {
         let revision = edit.send().await?;
         self.home.crown_heir()?;
         Ok(revision)
+    }
+}
+
+/// A site with no `name` of its own stays the same site when its first domain changes.
+pub fn keep_names(drafts: &mut [Draft], listed: &[Listed]) {
+    let sites = || listed.iter().filter_map(|site| site.summary.as_ref());
+    let by_domain: HashMap<_, _> =
+        sites().flat_map(|it| it.domains.iter().map(move |d| (d, &it.name))).collect();
+    let known: HashSet<&String> = sites().map(|site| &site.name).collect();
+    let mut taken: HashSet<String> = drafts.iter().map(|draft| draft.name.clone()).collect();
+    for draft in drafts {
+        let unnamed =
+            draft.content.domains.first().is_some_and(|first| first.as_str() == draft.name);
+        let old = draft.content.domains.iter().find_map(|domain| by_domain.get(domain));
+        if let Some(&old) =
+            old.filter(|&&old| unnamed && !known.contains(&draft.name) && taken.insert(old.clone()))
+        {
+            draft.name.clone_from(old);
+        }
     }
 }
 
@@ -244,6 +285,10 @@ impl<'a> Edit<'a> {
         let revision = self.session.link.call(&self.push).await?;
         for id in &self.signed {
             self.ledger.sites.entry(*id).and_modify(|known| known.stored = known.version);
+        }
+        let removed: HashSet<_> = self.push.remove.iter().collect();
+        for site in self.listed.iter().filter(|site| removed.contains(&site.id)) {
+            self.ledger.sites.entry(site.id).and_modify(|it| it.gone = it.gone.max(site.version));
         }
         self.session.home.write(LEDGER, &self.ledger)?;
         Ok(revision)

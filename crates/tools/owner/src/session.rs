@@ -31,6 +31,11 @@ pub enum SessionError {
          store was put back to an older state; push the site again"
     )]
     Older { found: u64, stored: u64 },
+    #[error(
+        "the provisioner has a site that you removed: its store was put back to an older state; \
+         any push removes the site again, and so does `site remove`"
+    )]
+    Undead,
     #[error("a key of {0:?} was revoked with `site revoke`; give the site a new one")]
     RevokedKey(String),
     #[error("{0} of your sites are locked; push them again first")]
@@ -98,6 +103,7 @@ impl Session {
 
 pub(crate) fn not_older(ledger: &Ledger, site: SiteId, found: u64) -> Result<(), SessionError> {
     match ledger.sites.get(&site) {
+        Some(known) if found <= known.gone => Err(SessionError::Undead),
         Some(known) if found < known.stored => {
             Err(SessionError::Older { found, stored: known.stored })
         }

@@ -260,6 +260,7 @@ impl<H> Reader<H> {
             sites: Vec::new(),
             renewed: Vec::new(),
             removed: Vec::new(),
+            retracted: Vec::new(),
             draining: false,
         };
         if timeout(Watch::<S>::PATIENCE, self.news(sent.revision, sent.audited)).await.is_err() {

@@ -16,6 +16,8 @@ pub struct Mirror<S> {
     leases: HashMap<SiteId, Lease<S>>,
     files: Files,
     highest: HashMap<SiteId, u64>,
+    /// The version that each site had when its owner removed it.
+    retracted: HashMap<SiteId, u64>,
     /// The server means another version than the one held, so its renewals do not count.
     refused: HashMap<SiteId, Problem>,
 }
@@ -52,6 +54,7 @@ impl<S> Default for Mirror<S> {
             leases: HashMap::new(),
             files: Files::new(),
             highest: HashMap::new(),
+            retracted: HashMap::new(),
             refused: HashMap::new(),
         }
     }
@@ -69,6 +72,8 @@ impl<S> Mirror<S> {
         accept: impl Fn(&VerifiedSite, Time) -> Result<Time, String>,
     ) -> Update<S> {
         self.sequence = changes.sequence;
+        let known = changes.retracted.into_iter().filter(|it| self.highest.contains_key(&it.0));
+        self.retracted.extend(known);
         let mut removed = changes.removed;
         if let Some(present) = changes.present {
             let present: HashSet<SiteId> = present.into_iter().collect();
@@ -137,6 +142,9 @@ impl<S> Mirror<S> {
             Some(&seen) if version < seen => Err(format!(
                 "version {version} is older than version {seen}, which was seen before"
             )),
+            _ if self.retracted.get(&site).is_some_and(|&last| version <= last) => {
+                Err(format!("version {version} is back after its owner removed the site"))
+            }
             _ if self.leases.get(&site).is_some_and(forgets) => Err(Purges::FORGOTTEN.to_owned()),
             _ => accept(&lease.site, lease.end),
         };

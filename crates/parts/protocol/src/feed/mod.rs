@@ -54,6 +54,9 @@ pub struct Changes<S> {
     /// For sites that the client has, with only the purges that it lacks.
     renewed: Vec<Terms>,
     removed: Vec<SiteId>,
+    /// Those of `removed` that their owners took away, each with its last version.
+    #[serde(default)]
+    retracted: Vec<(SiteId, u64)>,
     /// The operator wants this edge out of service.
     pub draining: bool,
 }
@@ -92,6 +95,13 @@ impl<S> Changes<S> {
     /// The sites whose secrets it carries.
     pub fn released(&self) -> impl Iterator<Item = SiteId> {
         self.sites.iter().map(|(terms, ..)| terms.site)
+    }
+
+    /// A site that is only withheld may come back as it was. One for which `last_version` gives a
+    /// number was removed by its owner, and the client then takes only a later version.
+    pub fn note_retracted(&mut self, last_version: impl Fn(&SiteId) -> Option<u64>) {
+        let retracted = self.removed.iter().filter_map(|site| Some((*site, last_version(site)?)));
+        self.retracted = retracted.collect();
     }
 }
 

@@ -53,6 +53,8 @@ pub(crate) struct Registry {
     posted_fleet: Arc<Fleet>,
     /// The sites whose keys this replica lacks, with their owners.
     pub(crate) locked: watch::Sender<HashMap<SiteId, PublicKey>>,
+    /// The sites that their owners have removed, each with its last version.
+    pub(crate) retracted: watch::Sender<HashMap<SiteId, u64>>,
     pub(crate) position: watch::Sender<Position>,
 }
 
@@ -128,6 +130,7 @@ impl Registry {
             fleet: watch::Sender::default(),
             posted_fleet: Arc::default(),
             locked: watch::Sender::default(),
+            retracted: watch::Sender::default(),
         };
         registry.read_fleet()?;
         registry.read_sites(sites)?;
@@ -258,6 +261,10 @@ impl Registry {
                 leases.extend(self.lease(id, &row, keys)?.map(|lease| (id, lease)));
             }
             let name = row.keys;
+            self.retracted.send_modify(|all| match name {
+                Some(_) => drop(all.remove(&id)),
+                None => drop(all.insert(id, row.version)),
+            });
             let old = self.rows.insert(id, Row { record: Default::default(), ..row });
             if let Some(old) = old.and_then(|old| old.keys).filter(|&old| Some(old) != name) {
                 self.keys.remove(&old);

@@ -155,6 +155,7 @@ impl Link<'_> {
             kept.map(|(&site, _)| site).collect()
         };
         let mut changes = self.reader.next_keeping(watch, release, locked).await;
+        changes.note_retracted(|site| provisioner.retracted.borrow().get(site).copied());
         changes.draining = provisioner.fleet.borrow().drained.contains(&edge.name);
         let (standing, now) = (self.standing()?, provisioner.clock.now());
         let leases = changes.released().filter_map(|site| provisioner.board.get(&site));
