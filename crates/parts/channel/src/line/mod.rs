@@ -36,6 +36,8 @@ pub struct Line {
     ring: Option<Ring>,
     /// False too once a ring could not be made, or was refused.
     allows_ring: bool,
+    /// The peer has offered a ring, which it may do once.
+    was_offered: bool,
     /// How long the peer may take to accept a message, or a ring.
     sending: Duration,
     spin: Spin,
@@ -56,6 +58,7 @@ impl Line {
             limit,
             ring: None,
             allows_ring: true,
+            was_offered: false,
             sending: Duration::from_secs(15),
             spin: Spin::default(),
             route: Route::Socket,
@@ -238,7 +241,8 @@ impl Line {
                 self.route = Route::Socket;
                 Ok(Some(Message(message)))
             }
-            Some((Kind::Offer, _)) if self.ring.is_none() => {
+            Some((Kind::Offer, _)) if self.ring.is_none() && !self.was_offered => {
+                self.was_offered = true;
                 self.accept_ring()?;
                 self.gather()
             }

@@ -195,6 +195,15 @@ fn calls_take_the_socket_when_the_ring_is_refused() {
 }
 
 #[test]
+fn a_second_offer_of_a_ring_ends_the_line() {
+    let (caller, mut callee) = pair();
+    for is_first in [true, false] {
+        caller.socket.send(Kind::Offer, &[], &[], Instant::now()).unwrap();
+        assert_eq!(callee.try_receive().is_ok(), is_first);
+    }
+}
+
+#[test]
 fn a_frame_is_refused_by_its_header_alone() {
     let refusal = |bytes: &[u8]| {
         let (mut peer, socket) = UnixStream::pair().unwrap();
