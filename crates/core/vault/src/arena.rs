@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, c_int};
@@ -20,6 +20,9 @@ const SPAN: usize = 1 << 30;
 const STEP: usize = 128 << 10;
 
 static BASE: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+/// How much from there is ours. A refused `mmap` can leave a hole in the reserved addresses beyond,
+/// which the kernel may then give to another allocator.
+static MAPPED: AtomicUsize = AtomicUsize::new(0);
 static PAGES: Mutex<Pages> = Mutex::new(Pages { file: None, mapped: 0, used: 0 });
 static FREE: [Mutex<Free>; SIZES] = [const { Mutex::new(Free(null_mut())) }; SIZES];
 static OVERFLOWED: AtomicBool = AtomicBool::new(false);
@@ -89,8 +92,8 @@ pub(crate) unsafe fn give_back(block: *mut u8, size: usize) {
 }
 
 pub(crate) fn holds(block: *mut u8) -> bool {
-    let base = BASE.load(Ordering::Acquire);
-    !base.is_null() && block.addr().wrapping_sub(base.addr()) < SPAN
+    let mapped = MAPPED.load(Ordering::Acquire);
+    block.addr().wrapping_sub(BASE.load(Ordering::Acquire).addr()) < mapped
 }
 
 /// The free list for a request, and the size of its blocks.
@@ -135,6 +138,7 @@ impl Pages {
             }
         }
         (self.file, self.mapped) = (Some(file), self.mapped + STEP);
+        MAPPED.store(self.mapped, Ordering::Release);
         Some(())
     }
 }
@@ -156,5 +160,13 @@ mod tests {
             assert_eq!(*sizes[list].get_or_insert(block), block);
         }
         assert_eq!(class(LARGEST + 1), None);
+    }
+
+    #[test]
+    fn an_address_that_was_only_reserved_is_not_the_vaults() {
+        // Where the kernel refuses, all addresses are of that kind.
+        let block = open().ok().and_then(|()| take(1));
+        assert!(block.is_none_or(holds));
+        assert!(!holds(BASE.load(Ordering::Acquire).wrapping_add(STEP)));
     }
 }
