@@ -100,7 +100,8 @@ phoenix_status phoenix_key_generate(
     const char *purpose,
     phoenix_public_key *out);
 
-// The keys that this user may use. `count` is in keys; start with 0 to learn how many there are.
+// The keys that this user may use, or for an administrator all of them. `count` is in keys; start
+// with 0 to learn how many there are.
 phoenix_status phoenix_key_list(
     const phoenix_keyserver *keyserver,
     phoenix_public_key *keys,
@@ -269,7 +270,7 @@ phoenix_status phoenix_session_check_finished(
     size_t verify_data_length);
 
 // Encrypts this side's next record, and gives what follows the record's header. The keyserver
-// counts records and takes the count as the nonce. The two buffers may overlap.
+// counts records and makes the nonce from the count. The two buffers may overlap.
 phoenix_status phoenix_session_seal(
     phoenix_session *session,
     uint8_t content_type,

@@ -120,7 +120,8 @@ pub unsafe extern "C" fn phoenix_key_generate(
     })
 }
 
-/// The keys that this user may use. `count` is in keys; start with 0 to learn how many there are.
+/// The keys that this user may use, or for an administrator all of them. `count` is in keys; start
+/// with 0 to learn how many there are.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn phoenix_key_list(
     keyserver: *const Keyserver,

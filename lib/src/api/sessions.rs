@@ -197,7 +197,7 @@ pub unsafe extern "C" fn phoenix_session_check_finished(
 }
 
 /// Encrypts this side's next record, and gives what follows the record's header. The keyserver
-/// counts records and takes the count as the nonce. The two buffers may overlap.
+/// counts records and makes the nonce from the count. The two buffers may overlap.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn phoenix_session_seal(
     session: *mut Session,

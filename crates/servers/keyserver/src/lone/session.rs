@@ -25,6 +25,8 @@ enum Stage {
 struct Running {
     suite: Suite,
     master: tls_prf::Secret,
+    /// Random, because two sessions that take the same side toward each other send with one key.
+    first_nonce: u64,
     sending: Direction,
     receiving: Direction,
 }
@@ -81,7 +83,7 @@ impl Session {
         matches!(self.stage, Stage::Ended)
     }
 
-    /// The ephemeral key goes with the first attempt, so no two sessions can have the same keys.
+    /// The ephemeral key goes with the first attempt, so a session's keys are never made again.
     pub(super) fn derive(&mut self, call: &Derive) -> Result<(), Refusal> {
         let Stage::Agreeing(private, _) = std::mem::replace(&mut self.stage, Stage::Ended) else {
             return Err(invalid("the session's keys were derived before"));
@@ -110,7 +112,9 @@ impl Session {
         };
         let own = usize::from(self.side == Side::Server);
         let (sending, receiving) = (direction(own)?, direction(1 - own)?);
-        self.stage = Stage::Running(Box::new(Running { suite, master, sending, receiving }));
+        let first_nonce = u64::from_ne_bytes(secret::random());
+        let running = Running { suite, master, first_nonce, sending, receiving };
+        self.stage = Stage::Running(Box::new(running));
         Ok(())
     }
 
@@ -130,8 +134,8 @@ impl Session {
         if plaintext.len() > RECORD_LIMIT {
             return Err(invalid("a record holds at most 16384 bytes"));
         }
-        let sending = &mut self.running()?.sending;
-        let explicit = sending.records.to_be_bytes();
+        let Running { first_nonce, sending, .. } = self.running()?;
+        let explicit = first_nonce.wrapping_add(sending.records).to_be_bytes();
         let (nonce, header) = sending.next(explicit, content_type, plaintext.len())?;
         let mut fragment = Vec::with_capacity(plaintext.len() + RECORD_OVERHEAD);
         fragment.extend_from_slice(&explicit);

@@ -17,7 +17,7 @@ use serde_bytes::ByteBuf;
 use super::key_pair::KeyPair;
 use super::keys::Held;
 use super::*;
-use crate::handshake::tests::{certificate_verify, client_certificate_verify};
+use crate::handshake::tests::{certificate_verify, client_certificate_verify, key_exchange};
 
 const ADMIN: u32 = 1;
 const USER: u32 = 2;
@@ -159,7 +159,7 @@ fn a_key_signs_only_what_its_purposes_cover() {
     let messages = [
         certificate_verify(),
         exchange(&[3, 0, 30, 56], 56),
-        exchange(&[3, 0, 25, 133, 4], 132),
+        key_exchange(25, &aws_lc_rs::agreement::ECDH_P521),
         client_certificate_verify(),
         exchange(&[3, 0, 30, 56], 57),
         exchange(&dhe, 256),
@@ -251,9 +251,10 @@ fn keys_are_derived_once_and_no_nonce_repeats() {
     let (keys, key) = holding(rules(Purpose::TlsServer));
     let mut user = Asker::new(&keys, USER);
     let [client, server] = user.sessions(key);
-    for count in 0..3u64 {
+    let mut nonces = std::collections::HashSet::new();
+    for _ in 0..3 {
         let fragment = user.seal(client, b"same").unwrap();
-        assert_eq!(fragment[..8], count.to_be_bytes());
+        assert!(nonces.insert(fragment[..8].to_vec()));
         assert_eq!(user.open(server, &fragment).unwrap(), b"same"[..]);
     }
     let finished =
@@ -268,6 +269,19 @@ fn keys_are_derived_once_and_no_nonce_repeats() {
     assert_eq!(user.seal(server, b""), Err(Refusal::Denied));
     user.ask(Close(server)).unwrap();
     assert_eq!(user.seal(server, b""), Err(Refusal::UnknownSession));
+}
+
+#[test]
+fn two_sessions_that_take_the_same_side_toward_each_other_share_no_nonce() {
+    let (keys, key) = holding(rules(Purpose::TlsServer));
+    let mut user = Asker::new(&keys, USER);
+    let [one, other] =
+        [Side::Server; 2].map(|side| user.ask(Start { key, side, group: 29, pass: None }).unwrap());
+    let [first, second] = [(&one, &other), (&other, &one)].map(|(own, peer)| {
+        user.ask(derive(own.session, &peer.share)).unwrap();
+        user.seal(own.session, b"text").unwrap()
+    });
+    assert_ne!(first[..8], second[..8]);
 }
 
 #[test]
