@@ -26,7 +26,9 @@
 static phoenix_keyserver *keyserver;
 static phoenix_public_key key;
 static uint8_t zeros[PHOENIX_PLAINTEXT_MAX];
-static uint8_t sealed[PHOENIX_PLAINTEXT_MAX + PHOENIX_RECORD_OVERHEAD], opened[sizeof sealed];
+// One side seals this many records, and then the other opens them.
+enum { RUN = 250 };
+static uint8_t sealed[RUN][PHOENIX_PLAINTEXT_MAX + PHOENIX_RECORD_OVERHEAD], opened[sizeof *sealed];
 
 static double now(void) {
     struct timespec time;
@@ -43,6 +45,7 @@ static void derive(phoenix_session *session, phoenix_session *peer) {
 }
 
 // As libssl does it: the key schedule is kept, and each record has a nonce and 13 bytes of header.
+// All of these records are alike, so one tag does for them.
 static void local_record(EVP_CIPHER_CTX *cipher, const uint8_t *from, uint8_t *to, int size) {
     static uint8_t tag[16];
     int length, seals = EVP_CIPHER_CTX_is_encrypting(cipher);
@@ -65,17 +68,17 @@ static void records(int size, int count) {
     REQUIRE(EVP_DecryptInit_ex(opener, EVP_aes_128_gcm(), NULL, zeros, NULL));
 
     double seal = 0, open = 0, local_seal = 0, local_open = 0;
-    for (int i = 0; i < count; i++) {
-        size_t length = sizeof sealed, room = sizeof opened;
-        TIMED(seal, OK(phoenix_session_seal(client, 23, zeros, size, sealed, &length)));
-        TIMED(open, OK(phoenix_session_open(server, 23, sealed, length, opened, &room)));
+    size_t length = size + PHOENIX_RECORD_OVERHEAD, room = sizeof opened;
+    int done = 0;
+    for (; done < count; done += RUN) {
+#define EACH(...) for (int i = 0; i < RUN; i++) __VA_ARGS__
+        TIMED(seal, EACH(OK(phoenix_session_seal(client, 23, zeros, size, sealed[i], &length))));
+        TIMED(open, EACH(OK(phoenix_session_open(server, 23, sealed[i], length, opened, &room))));
+        TIMED(local_seal, EACH(local_record(sealer, zeros, sealed[i], size)));
+        TIMED(local_open, EACH(local_record(opener, sealed[i], opened, size)));
     }
-    for (int i = 0; i < count; i++) {
-        TIMED(local_seal, local_record(sealer, zeros, sealed, size));
-        TIMED(local_open, local_record(opener, sealed, opened, size));
-    }
-    printf("seal %d bytes\t%f\t%f\n", size, seal / count, local_seal / count);
-    printf("open %d bytes\t%f\t%f\n", size, open / count, local_open / count);
+    printf("seal %d bytes\t%f\t%f\n", size, seal / done, local_seal / done);
+    printf("open %d bytes\t%f\t%f\n", size, open / done, local_open / done);
     phoenix_session_close(client);
     phoenix_session_close(server);
 }

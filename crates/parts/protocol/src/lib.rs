@@ -19,11 +19,12 @@ pub mod visitor;
 /// The largest call or reply on a link that carries sites.
 pub const FRAME_LIMIT: notation::Size = notation::Size::mib(64);
 
-/// Gives each call its method and the type of its reply.
+/// Gives each call its method, the type of its reply, and any route that suits it.
 macro_rules! calls {
-    ($($call:ty = $method:literal -> $reply:ty,)*) => {$(
+    ($($call:ty = $method:literal -> $reply:ty $(| $route:ident)?,)*) => {$(
         impl channel::Call for $call {
             const METHOD: &'static str = $method;
+            $(const ROUTE: channel::Route = channel::Route::$route;)?
             type Reply = $reply;
         }
     )*};

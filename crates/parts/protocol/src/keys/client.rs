@@ -4,13 +4,14 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use channel::unix::{self, Credentials};
 use channel::{Call, Line, LinkError, Route, Routing};
 use notation::FormatError;
 use rustix::net::SocketAddrUnix;
 
+use super::pace::Pace;
 use super::wire::{self, MESSAGE_LIMIT};
 use super::{Address, Refusal};
 
@@ -21,6 +22,7 @@ pub struct Client {
     line: Line,
     patience: Duration,
     routing: Routing,
+    pace: Pace,
     call: Vec<u8>,
     /// A reply is due. It must not be taken for the answer to a later call.
     waiting: bool,
@@ -52,8 +54,8 @@ impl Client {
     pub fn over(socket: UnixStream, patience: Duration) -> Result<Self, ClientError> {
         let mut line = Line::new(socket, MESSAGE_LIMIT).map_err(ClientError::Lost)?;
         line.limit_sending(patience);
-        let (routing, call) = Default::default();
-        Ok(Self { line, patience, routing, call, waiting: false, is_new: true })
+        let (routing, pace, call) = Default::default();
+        Ok(Self { line, patience, routing, pace, call, waiting: false, is_new: true })
     }
 
     /// For [`call`](Self::call). One who does not wait for a reply has no use for the ring.
@@ -62,8 +64,10 @@ impl Client {
     }
 
     pub fn call<C: Call>(&mut self, call: &C) -> Result<C::Reply, ClientError> {
-        self.start(call, if self.is_new { Route::Socket } else { self.routing.route(C::ROUTE) })?;
+        let route = self.routing.route(self.pace.route(C::ROUTE, Instant::now()));
+        self.start(call, if self.is_new { Route::Socket } else { route })?;
         let reply = self.line.receive(Some(self.patience))?;
+        self.pace.answered(Instant::now());
         self.finish::<C>(&reply)
     }
 

@@ -7,6 +7,7 @@
 mod client;
 mod openssl;
 pub mod owner;
+mod pace;
 mod rules;
 pub mod session;
 mod stub;

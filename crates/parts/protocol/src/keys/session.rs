@@ -71,7 +71,7 @@ pub struct Finished {
 }
 
 /// Encrypts the next record, and returns its fragment: explicit nonce, ciphertext and tag. The
-/// keyserver counts the records, and the count is the nonce.
+/// keyserver counts the records, and makes the nonce from the count.
 #[derive(Serialize, Deserialize)]
 pub struct Seal {
     pub session: SessionId,
@@ -94,8 +94,8 @@ crate::calls! {
     Start = "session.start" -> Started,
     Derive = "session.derive" -> (),
     Finished = "session.finished" -> ByteBuf,
-    Seal = "session.seal" -> ByteBuf,
-    Open = "session.open" -> ByteBuf,
+    Seal = "session.seal" -> ByteBuf | Ring,
+    Open = "session.open" -> ByteBuf | Ring,
     Close = "session.close" -> (),
 }
 
