@@ -3,6 +3,8 @@
 #include <openssl/x509.h>
 #include <phoenix.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define EXPLAIN() fprintf(stderr, "%s\n", phoenix_last_error())
 #include "check.h"
@@ -101,8 +103,14 @@ static void converse(uint16_t group, uint16_t suite) {
     OK(phoenix_session_transcribe(server, hello, 5));
     CHECK(phoenix_session_check_finished(server, finished, 12) == PHOENIX_NOT_AUTHENTIC);
 
-    // A buffer that is too small costs neither side a record.
+    // A forked child's call and a buffer that is too small cost neither side a record.
     uint8_t fragment[5 + PHOENIX_RECORD_OVERHEAD], plaintext[5];
+    if (fork() == 0) {
+        size_t room = sizeof fragment;
+        _exit(phoenix_session_seal(client, 23, hello, 5, fragment, &room));
+    }
+    int status;
+    CHECK(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == PHOENIX_UNREACHABLE);
     size_t sealed = 0, opened = 0;
     CHECK(phoenix_session_seal(client, 23, hello, 5, NULL, &sealed) == PHOENIX_TOO_SMALL);
     CHECK(sealed == sizeof fragment);
