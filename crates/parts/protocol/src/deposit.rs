@@ -149,6 +149,10 @@ pub struct Drawer {
     credential: Credential,
     clock: Clock,
     link: Option<Client>,
+    /// How long a swap waits for a replica.
+    pub patience: Duration,
+    /// The last swap gave up.
+    is_cut_off: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -195,21 +199,29 @@ impl Drawer {
             credential,
             clock: clock.clone(),
             link: None,
+            patience: PATIENCE,
+            is_cut_off: false,
         };
         let (link, secret, anchored) = drawer.draw().await?;
         drawer.link = Some(link);
         Ok((drawer, secret, anchored))
     }
 
-    /// See [`Swap`]. It goes from replica to replica for up to 30 seconds.
+    /// See [`Swap`]. It goes from replica to replica for up to 30 seconds. Once that has failed,
+    /// each swap asks them only once until one answers, since a volume stands still meanwhile.
     pub async fn swap(&mut self, old: Option<&[u8]>, new: &[u8]) -> Result<bool, DrawError> {
         let swap = Swap { old: old.map(ByteBuf::from), new: ByteBuf::from(new) };
         let start = Instant::now();
         loop {
             let was_linked = self.link.is_some();
             match self.try_swap(&swap).await {
-                Err(_) if start.elapsed() < PATIENCE => self.addresses.rotate_left(1),
-                outcome => return outcome,
+                Err(_) if !self.is_cut_off && start.elapsed() < self.patience => {
+                    self.addresses.rotate_left(1);
+                }
+                outcome => {
+                    self.is_cut_off = outcome.is_err();
+                    return outcome;
+                }
             }
             if !was_linked {
                 tokio::time::sleep(PAUSE).await;

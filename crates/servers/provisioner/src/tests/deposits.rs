@@ -1,5 +1,7 @@
 //! Deposits and their marks.
 
+use std::time::Duration;
+
 use protocol::deposit::{
     Anchored, Deposit, DepositId, DrawError, Drawer, Intent, Put, StoreKeys, Terms,
 };
@@ -118,6 +120,21 @@ async fn a_mark_swaps_once_and_outlasts_restarts_upgrades_and_new_policies() {
     let mut drawer = world.draw(id, Role::Fsserver, "changed").await.unwrap().0;
     assert!(drawer.swap(Some(b"b"), b"c").await.unwrap());
     assert_eq!(world.anchored(id, "changed").await, (Some(b"c".into()), false));
+}
+
+#[tokio::test]
+async fn only_the_first_swap_of_an_outage_waits() {
+    let world = World::start(Clock::manual(NOW).0).await;
+    let id = world.put("good", "secret", Intent::Store).await;
+    let mut drawer = world.draw(id, Role::Fsserver, "good").await.unwrap().0;
+    world.put("changed", "secret", Intent::Renew).await;
+    for patience in [Duration::ZERO, Duration::MAX] {
+        drawer.patience = patience;
+        let swap = tokio::time::timeout(Duration::from_secs(60), drawer.swap(None, b"a"));
+        assert!(swap.await.expect("it must not wait again").is_err());
+    }
+    world.put("good", "secret", Intent::Renew).await;
+    assert!(drawer.swap(None, b"a").await.unwrap());
 }
 
 #[tokio::test]
