@@ -1,9 +1,10 @@
 //! `phoenix volume create`.
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use disk::{Io, Protection};
+use secret::Digest;
 
 use super::progress::Progress;
 use super::server::Server;
@@ -37,9 +38,6 @@ const READ_ONLY_BLOCKS: u64 = 1 << 24;
 pub(super) async fn run(arguments: Arguments, state: &State) -> Result<(), Failure> {
     let Arguments { path, size, protection, from, read_only } = arguments;
     let (name, blocks) = (shell_path(&path), size.unwrap_or(READ_ONLY_BLOCKS));
-    if path.exists() && !fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(Failure::new(format!("{name} exists, and is not an empty folder")));
-    }
     if let Some(from) = &from {
         if !from.is_dir() {
             return Err(Failure::usage(format!("--from: {} is not a folder", shell_path(from))));
@@ -48,8 +46,43 @@ pub(super) async fn run(arguments: Arguments, state: &State) -> Result<(), Failu
     }
     let purpose =
         if read_only { Purpose::Draft { blocks } } else { Purpose::Create { blocks, protection } };
+    let _claim = claim(&path).map_err(|cause| Failure::new(format!("{name} {cause}")))?;
     let place = Place { path, root: None, io: Io::default() };
-    let mut server = Server::start(&place, purpose, state).await?;
+    match make(&place, purpose, from, state).await {
+        Ok(Some(root)) => print(format!("created {name}: read-only, with the root {root}")),
+        Ok(None) => print(format!("created {name}: {protection}, {}", size_of_blocks(blocks))),
+        Err(failure) => {
+            // The folder was empty, and half a copy must not pass for the whole.
+            fs::read_dir(&place.path)?.try_for_each(|entry| fs::remove_file(entry?.path()))?;
+            return Err(failure);
+        }
+    }
+    Ok(())
+}
+
+/// Locks an empty folder, so that whatever appears in it is this command's to remove.
+fn claim(path: &Path) -> Result<File, String> {
+    let taken = || "exists, and is not an empty folder".to_owned();
+    if path.exists() && !path.is_dir() {
+        return Err(taken());
+    }
+    let folder = notation::file::create_private_folder(path).and_then(|()| File::open(path));
+    let folder = folder.map_err(|error| format!("cannot be made: {error}"))?;
+    // Some network file systems lock no folders.
+    let is_ours = !matches!(folder.try_lock(), Err(TryLockError::WouldBlock));
+    let is_empty = fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
+    if is_ours && is_empty { Ok(folder) } else { Err(taken()) }
+}
+
+/// Gives the root of a read-only volume.
+async fn make(
+    place: &Place,
+    purpose: Purpose,
+    from: Option<PathBuf>,
+    state: &State,
+) -> Result<Option<Digest>, Failure> {
+    let read_only = matches!(purpose, Purpose::Draft { .. });
+    let mut server = Server::start(place, purpose, state).await?;
     let made = async {
         if let Some(from) = from {
             let copy = move |files: &mut _| {
@@ -65,14 +98,5 @@ pub(super) async fn run(arguments: Arguments, state: &State) -> Result<(), Failu
         Ok(root)
     };
     let made = made.await;
-    match server.finish(made).await {
-        Ok(Some(root)) => print(format!("created {name}: read-only, with the root {root}")),
-        Ok(None) => print(format!("created {name}: {protection}, {}", size_of_blocks(blocks))),
-        Err(failure) => {
-            // The folder was empty, and half a copy must not pass for the whole.
-            fs::read_dir(&place.path)?.try_for_each(|entry| fs::remove_file(entry?.path()))?;
-            return Err(failure);
-        }
-    }
-    Ok(())
+    server.finish(made).await
 }

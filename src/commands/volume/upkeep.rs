@@ -53,11 +53,13 @@ pub(super) async fn check(volume: &Place, json: bool, state: &State) -> Result<(
 }
 
 pub(super) async fn accept(volume: &Place, state: &State) -> Result<(), Failure> {
-    Server::start(volume, Purpose::Accept, state).await?.finish(Ok(())).await?;
-    print(format!(
-        "accepted {}: every other copy is refused from now on",
-        shell_path(&volume.path)
-    ));
+    let server = Server::start(volume, Purpose::Accept, state).await?;
+    let others = match server.opened.protection {
+        Protection::Vericrypt | Protection::Verity => "every other copy is refused from now on",
+        Protection::Crypt | Protection::Plain => "under its protection, older copies still open",
+    };
+    server.finish(Ok(())).await?;
+    print(format!("accepted {}: {others}", shell_path(&volume.path)));
     Ok(())
 }
 

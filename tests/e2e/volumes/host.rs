@@ -137,7 +137,7 @@ fn an_older_copy_is_refused_until_it_is_accepted() {
     for (verb, arguments) in [("mount", &["mnt"][..]), ("check", &[]), ("get", &["a"])] {
         assert_contains(&volume.run(verb, arguments).failure(1), "older than the last one written");
     }
-    volume.run("accept", &[]).success();
+    assert_contains(&volume.run("accept", &[]).success(), "every other copy is refused");
     assert_eq!(volume.run("get", &["a"]).success(), "old");
     overwrite(&volume, &new);
     assert_contains(&volume.run("get", &["a"]).failure(1), "phoenix volume accept");
@@ -160,7 +160,7 @@ fn another_volume_of_the_same_user_cannot_take_its_place() {
     volume.setup.run(&other).success();
     fs::rename(volume.setup.path("other/blocks"), volume.blocks()).unwrap();
     assert_contains(&volume.run("ls", &[]).failure(1), "another volume has taken the place");
-    volume.run("accept", &[]).success();
+    assert_contains(&volume.run("accept", &[]).success(), "older copies still open");
     volume.assert_sound();
 }
 

@@ -130,12 +130,7 @@ fn a_full_volume_or_host_disk_gives_enospc_and_stays_sound() {
     }
     for (size, host) in [("8MiB", "64m"), ("1GiB", "16m")] {
         let setup = Setup::new();
-        let disk = Unmount(setup.path("vol"));
-        fs::create_dir(&disk.0).unwrap();
-        run(Command::new("mount")
-            .args(["-t", "tmpfs", "-o", &format!("size={host}"), "host"])
-            .arg(&disk.0))
-        .success();
+        let _disk = small_disk(&setup, host);
         let (volume, kept) = (Volume::create_in(setup, &["--size", size]), noise(100_000));
         let mounted = volume.mount(&[]);
         write_synced(&mounted.path("kept"), &kept).unwrap();
@@ -157,6 +152,25 @@ fn a_full_volume_or_host_disk_gives_enospc_and_stays_sound() {
         mounted.stop();
         volume.assert_sound();
     }
+}
+
+#[test]
+fn a_host_with_no_room_for_a_new_volume_is_left_with_none_of_it() {
+    if !fuse() {
+        return;
+    }
+    let volume = Volume { setup: Setup::new() };
+    let disk = small_disk(&volume.setup, "1m");
+    assert_contains(&volume.run("create", &["--size", "8MiB"]).failure(1), "disk is full");
+    assert_eq!(fs::read_dir(&disk.0).unwrap().count(), 0);
+}
+
+/// Puts a file system of this size on `vol`.
+fn small_disk(setup: &Setup, size: &str) -> Unmount {
+    let (disk, size) = (Unmount(setup.path("vol")), format!("size={size}"));
+    fs::create_dir(&disk.0).unwrap();
+    run(Command::new("mount").args(["-t", "tmpfs", "-o", &size, "host"]).arg(&disk.0)).success();
+    disk
 }
 
 #[test]
