@@ -189,6 +189,24 @@ fn a_newer_format_is_refused_by_its_number() {
     assert!(FileSystem::open(disk).unwrap_err().to_string().contains("has format version 2"));
 }
 
+/// The stored blocks are never written again.
+#[test]
+fn a_file_system_of_format_1_still_opens() {
+    let machine = Machine::default();
+    machine.format(Protection::Vericrypt, 256).close().unwrap();
+    let mut disk = machine.disk().unwrap();
+    disk.write(0, include_bytes!("format-1.blocks")).unwrap();
+    let mut files = FileSystem::open(disk).unwrap();
+    let file = files.resolve(Path::new("link"), true).unwrap();
+    assert_eq!(file, at(&mut files, "again").unwrap());
+    assert_eq!((file.links, file.owner.uid, file.permissions, file.blocks), (2, 3, 0o755, 1));
+    assert_eq!(file.modified, crate::Stamp { seconds: 5, nanoseconds: 7 });
+    assert!(
+        content(&mut files, file.inode).unwrap() == [&[0; 10_000][..], b"after a hole"].concat()
+    );
+    assert_sound(&mut files);
+}
+
 #[test]
 fn a_data_sync_leaves_times_behind_and_a_full_one_does_not() {
     let machine = Machine::default();
