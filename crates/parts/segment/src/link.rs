@@ -102,7 +102,7 @@ impl Link {
         Ok(nonce)
     }
 
-    /// docs/segments.md has the measurements behind this.
+    /// docs/performance.md has the measurements behind this.
     fn best_route(&self, request: &Request) -> Route {
         let pages = match request {
             Request::Read { count, .. } => *count,
