@@ -72,7 +72,8 @@ impl Ring {
                     builder.setup_attach_wq(first.queues.borrow().as_raw_fd());
                 }
             }
-            let queues: IoUring = builder.build(narrow(Self::LANES))?;
+            // A polling thread answers calls before it frees their entries, so a lane may need two.
+            let queues: IoUring = builder.build(narrow(2 * Self::LANES))?;
             queues.submitter().register_files(&[file.as_raw_fd()])?;
             queues.submitter().register_restrictions(&mut [
                 Restriction::sqe_op(opcode::Read::CODE),
@@ -272,6 +273,15 @@ mod tests {
         assert_eq!(moved(4096, 4096).unwrap(), 4096);
         assert!(moved(4097, 4096).is_err() && moved(1, 0).is_err());
         assert_eq!(moved(0, 1).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+
+    #[test]
+    fn a_lane_finds_room_in_a_polled_queue_as_soon_as_it_is_answered() {
+        let file = tempfile::tempfile().unwrap();
+        std::io::Write::write_all(&mut &file, b"a").unwrap();
+        let Some(mut ring) = crate::tests::with_uring(Ring::group(&file, 1, true)) else { return };
+        assert!(ring[0].queues.get_mut().submission().capacity() >= 2 * Ring::LANES);
+        ring[0].run(0..20_000, async |lane, _| lane.read(0, &mut [0]).await).unwrap();
     }
 
     #[test]
