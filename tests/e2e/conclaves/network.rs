@@ -28,7 +28,7 @@ def swapped():
     def swap():
         while not done.is_set(): [os.dup2(one.fileno(), it.fileno()) for one in both]
     threading.Thread(target=swap).start()
-    for _ in range(300): it.connect_ex(other)
+    for _ in range(3000): it.connect_ex(other)
     done.set()
 def watched():
     it, watch = socket.socket(), select.epoll()
