@@ -105,6 +105,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if boot::is_init() {
+        commands::boot::run();
+    }
     let Cli { command, state } = Cli::parse();
     let keeper = match &command {
         Command::Provisioner(_) => Keeper::Provisioner,

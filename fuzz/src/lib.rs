@@ -5,15 +5,19 @@ pub mod archive;
 pub mod cached_reply;
 pub mod conclave_file;
 pub mod config;
+pub mod config_disk;
 pub mod console;
+pub mod dhcp_reply;
 pub mod dns_reply;
 pub mod domain;
 pub mod elf;
 pub mod evidence;
 pub mod file_system;
+pub mod firmware;
 pub mod frame;
 pub mod greeting;
 pub mod intel_quote;
+pub mod kernel;
 pub mod key_calls;
 pub mod key_file;
 pub mod key_stub;
@@ -67,15 +71,19 @@ targets! {
     cached_reply,
     conclave_file,
     config,
+    config_disk,
     console,
+    dhcp_reply,
     dns_reply,
     domain,
     elf,
     evidence,
     file_system,
+    firmware,
     frame,
     greeting,
     intel_quote,
+    kernel,
     key_calls,
     key_file,
     key_stub,

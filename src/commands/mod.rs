@@ -2,6 +2,7 @@
 
 pub(crate) mod accelerator;
 pub(crate) mod attach;
+pub(crate) mod boot;
 pub(crate) mod check;
 pub(crate) mod conclave;
 pub(crate) mod doctor;

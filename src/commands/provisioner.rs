@@ -24,11 +24,11 @@ use crate::{listen, signals};
 #[serde(deny_unknown_fields)]
 pub(crate) struct Table {
     #[serde(default)]
-    platform: platform::Settings,
+    pub(crate) platform: platform::Settings,
     listen: Option<List<edge::Address>>,
     #[serde(default)]
     admin: List<edge::Address>,
-    operator_key: Option<PublicKey>,
+    pub(crate) operator_key: Option<PublicKey>,
     peers: Option<Spanned<List<String>>>,
     store: Option<Store>,
     #[serde(default)]

@@ -1,9 +1,11 @@
 //! `phoenix timeserver`: signs this machine's time for whoever asks.
 
-use std::net::UdpSocket;
+use std::net::{TcpListener, UdpSocket};
+use std::thread;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use clock::Clock;
 use roughtime::Server;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -17,6 +19,9 @@ pub(crate) struct Arguments {
     /// Where to answer, over UDP; may be repeated
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:2002")]
     listen: Vec<edge::Address>,
+    /// Where to answer over TCP too; may be repeated
+    #[arg(long, value_name = "ADDR")]
+    tcp: Vec<edge::Address>,
 }
 
 pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failure> {
@@ -34,6 +39,14 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
     for socket in sockets {
         addresses.push(socket.local_addr()?.to_string());
         time::serve(Server::new(&seed), socket)?;
+    }
+    for address in &arguments.tcp {
+        let listener = TcpListener::bind(address.0)
+            .map_err(|error| Failure::new(format!("cannot listen on {address} (TCP): {error}")))?;
+        addresses.push(format!("tcp://{}", listener.local_addr()?));
+        let (server, thread) =
+            (Server::new(&seed), thread::Builder::new().name("timeserver".into()));
+        thread.spawn(move || server.serve_tcp(&listener, &Clock::host()))?;
     }
     let key = Server::new(&seed).public_key();
     print(format!(

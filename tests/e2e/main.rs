@@ -51,5 +51,6 @@ mod time;
 mod tls;
 mod trust;
 mod verify;
+mod vm;
 mod volumes;
 mod wordpress;

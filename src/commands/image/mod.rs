@@ -1,6 +1,8 @@
 //! `phoenix image`: a conclave, packed for a host that is not trusted.
 
+mod config;
 mod programs;
+mod vm;
 
 use std::path::PathBuf;
 
@@ -21,10 +23,18 @@ pub(crate) enum Command {
         #[arg(long)]
         sign_only: bool,
     },
+    /// Write a bootable image with its measurements, for TDX, SEV-SNP or a TPM
+    Vm(vm::Arguments),
+    /// Write the disk from which a VM takes its operator's settings
+    Config(config::Arguments),
 }
 
 pub(crate) fn run(command: Command, state: &State) -> Result<(), Failure> {
-    let Command::Oci { file, out, sign_only } = command;
+    let (file, out, sign_only) = match command {
+        Command::Oci { file, out, sign_only } => (file, out, sign_only),
+        Command::Vm(arguments) => return vm::run(&arguments, state),
+        Command::Config(arguments) => return config::run(arguments),
+    };
     let cargo = programs::cargo(&file, state, !sign_only)?;
     let entry_point = [Cargo::PROGRAM, "run", Cargo::CONFIG, "--state", "/state"];
     let written = image::oci::write(&cargo.0, &entry_point, &out);

@@ -75,9 +75,7 @@ pub(crate) fn verify(report: &[u8], collateral: &[u8], now: Time) -> Result<Clai
     let bytes = report.0;
     let policy = u64::from_le_bytes(field(bytes, 0x08));
     let (measurement, host_data) = (&bytes[0x90..0xc0], &bytes[0xc0..0xe0]);
-    // The launch digest covers only the most privileged level, so the level names the code too.
-    let identity =
-        Digest::of_parts("phoenix snp identity 1", &[measurement, host_data, &bytes[0x30..0x34]]);
+    let identity = identity(measurement, host_data, report.number(0x30));
     Ok(Claims {
         measurement: measurement.to_vec(),
         debug: policy & POLICY_DEBUG != 0,
@@ -103,6 +101,11 @@ pub(crate) fn verify(report: &[u8], collateral: &[u8], now: Time) -> Result<Clai
         ],
         ..Claims::new(PlatformKind::Snp, identity, ReportData(field(bytes, 0x50)))
     })
+}
+
+/// The launch digest covers only the most privileged level, so the level names the code too.
+pub fn identity(launch_digest: &[u8], host_data: &[u8], vmpl: u32) -> Digest {
+    Digest::of_parts("phoenix snp identity 1", &[launch_digest, host_data, &vmpl.to_le_bytes()])
 }
 
 impl<'a> Report<'a> {

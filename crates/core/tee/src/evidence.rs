@@ -48,6 +48,7 @@ pub struct Release {
 }
 
 const FILE: Format = Format::new("evidence file", 1);
+const RELEASE_FILE: Format = Format::new("release file", 1);
 
 impl Evidence {
     pub fn new(platform: PlatformKind, report: Vec<u8>, collateral: Vec<u8>) -> Self {
@@ -156,6 +157,18 @@ impl Release {
     pub fn sign(signer: &Signer, identity: &Digest, version: u64) -> Self {
         let signature = signer.sign(Self::LABEL, &Self::message(identity, version));
         Self { key: signer.public_key(), version, signature }
+    }
+
+    /// An image has an identity, and so a signature, for each shape of VM.
+    pub fn to_file(all: &[Self]) -> Vec<u8> {
+        RELEASE_FILE.encode(all)
+    }
+
+    /// The signature in such a file that is for `identity`.
+    pub fn find(file: &[u8], identity: &Digest) -> Result<Option<Self>, Refusal> {
+        let all = RELEASE_FILE.decode::<Vec<Self>>(file);
+        let all = all.map_err(|error| Refusal::Malformed(error.to_string()))?;
+        Ok(all.into_iter().find(|release| release.verify(identity).is_ok()))
     }
 
     fn verify(&self, identity: &Digest) -> Result<(), Refusal> {

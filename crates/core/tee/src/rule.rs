@@ -84,7 +84,8 @@ impl Rule {
         }
     }
 
-    fn new(platform: PlatformKind, identity: Digest) -> Self {
+    /// Accepts this code, and concedes nothing.
+    pub fn new(platform: PlatformKind, identity: Digest) -> Self {
         Self {
             platform,
             root: None,

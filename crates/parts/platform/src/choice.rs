@@ -11,7 +11,7 @@ use tee::{Platform, PlatformError, PlatformKind, Sim};
 
 use crate::collateral::Supply;
 use crate::gramine::{self, Gramine};
-use crate::hardware::{Driver, Hardware};
+use crate::hardware::{Driver, Hardware, release_for};
 use crate::kernel::{Kernel, Linux, SEV_GUEST};
 use crate::settings::DEFAULT_TPM;
 use crate::tpm::Tpm;
@@ -99,9 +99,16 @@ impl Choice {
             PlatformKind::Tdx | PlatformKind::Snp => Box::new(Tsm::new(kind, kernel)),
             PlatformKind::Tpm => Box::new(Tpm::new(settings.tpm_device(), settings.tpm_pcrs())),
         };
-        let supply = Supply::new(kind, settings, self.cache.clone().map(PathBuf::from), clock);
-        let mut hardware = Hardware { kind, driver, supply, build, sealing_root: None };
-        hardware.evidence(&tee::ReportData([0; 64]))?;
+        let cache = self.cache.clone().map(PathBuf::from);
+        let supply = Supply::new(kind, settings, cache, clock.clone());
+        let mut hardware =
+            Hardware { kind, driver, supply, build, sealing_root: None, release: None };
+        let evidence = hardware.evidence(&tee::ReportData([0; 64]))?;
+        // Owners who pin its identity accept it without one.
+        match settings.release.as_ref().map(|path| release_for(&evidence, path, clock.now())) {
+            Some(Err(cause)) => log(format_args!("the release file is not used: {cause}")),
+            found => hardware.release = found.and_then(Result::ok),
+        }
         // A seal is only a shortcut, so its lack must not stop the start.
         match hardware.driver.sealing_root() {
             Ok(root) => hardware.sealing_root = root,

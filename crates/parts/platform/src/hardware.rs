@@ -4,8 +4,10 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use clock::Time;
+use notation::{Size, file};
 use secret::{Digest, Key, Secret};
-use tee::{Build, Evidence, Platform, PlatformError, PlatformKind, ReportData};
+use tee::{Build, Evidence, Platform, PlatformError, PlatformKind, Release, ReportData};
 
 use crate::collateral::Supply;
 
@@ -36,6 +38,15 @@ pub(crate) struct Hardware {
     pub(crate) supply: Arc<Supply>,
     pub(crate) build: Digest,
     pub(crate) sealing_root: Option<Key>,
+    pub(crate) release: Option<Release>,
+}
+
+/// The signature in the file at `path` that is for the code which made `evidence`.
+pub(crate) fn release_for(evidence: &Evidence, path: &str, now: Time) -> Result<Release, String> {
+    let bytes = file::read(path.as_ref(), Size::mib(1)).map_err(|error| error.to_string())?;
+    let identity = evidence.verify(now).map_err(|refusal| refusal.to_string())?.identity;
+    let found = Release::find(&bytes, &identity).map_err(|refusal| refusal.to_string())?;
+    found.ok_or_else(|| format!("it has no signature for the identity {identity}"))
 }
 
 impl Platform for Hardware {
@@ -48,7 +59,8 @@ impl Platform for Hardware {
         let build = Build { digest: self.build, report_data: *report_data };
         let Report { bytes, from_host } = self.driver.report(&build.to_sign()).map_err(failed)?;
         let bare = Evidence { build: Some(build), ..Evidence::new(self.kind, bytes, Vec::new()) };
-        self.supply.complete(bare, &from_host).map_err(failed)
+        let evidence = self.supply.complete(bare, &from_host).map_err(failed)?;
+        Ok(Evidence { release: self.release, ..evidence })
     }
 
     fn sealing_key(&self, role: &str) -> Result<Option<Key>, PlatformError> {

@@ -25,6 +25,7 @@ pub struct Settings {
     pub(crate) root_crl: Option<Url>,
     pub(crate) kds: Option<Url>,
     pub(crate) ca: Option<String>,
+    pub(crate) release: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,7 +49,7 @@ pub(crate) const DEFAULT_TPM: &str = "/dev/tpmrm0";
 impl Settings {
     /// Makes its paths relative to the file that it came from.
     pub fn resolve(&mut self, file: &ConfigFile) {
-        let single = [&mut self.device, &mut self.collateral, &mut self.ca];
+        let single = [&mut self.device, &mut self.collateral, &mut self.ca, &mut self.release];
         for path in single.into_iter().flatten().chain(&mut self.cert.0) {
             *path = file.resolve(&*path).to_string_lossy().into_owned();
         }

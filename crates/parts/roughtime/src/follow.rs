@@ -36,6 +36,8 @@ const FAILURES_A_LINE: u32 = 50;
 /// Blocks until a quorum has answered, or has failed to `tries` times. The thread that then
 /// refreshes the clock ends with the clock's last clone.
 pub fn follow(follower: Follower, tries: u32) -> io::Result<Clock> {
+    // The generator's first use gathers entropy, which on a slow CPU would take up a whole round.
+    secret::random::<1>();
     let slack = Slack { time: follower.trust.outage().0, work: follower.work };
     let (clock, keeper) = Clock::signed(slack);
     let mut following = Following { follower, keeper, failures: 0, host_was_right: true };

@@ -8,6 +8,7 @@ mod query;
 mod quorum;
 mod server;
 mod table;
+mod tcp;
 
 #[cfg(test)]
 mod tests;

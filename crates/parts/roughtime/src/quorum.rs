@@ -13,7 +13,7 @@ use notation::printable;
 use roughenough_protocol::request::MAX_RESPONSE_SIZE;
 use secret::PublicKey;
 
-use crate::Query;
+use crate::{Query, tcp};
 
 #[derive(Debug, thiserror::Error)]
 #[error("no signed time, for which {quorum} of {servers} time servers must agree: {heard}")]
@@ -95,8 +95,13 @@ pub(crate) fn agree(intervals: &[Interval], quorum: usize) -> Option<Interval> {
 
 /// Each try goes to the name's next IP address, and a late reply to an earlier one still counts.
 fn exchange(query: &Query, address: &str) -> Result<Interval, String> {
-    let resolved = notation::resolver::resolve(address).map_err(|error| error.to_string())?;
+    let over_tcp = address.strip_prefix(tcp::SCHEME);
+    let resolved = notation::resolver::resolve(over_tcp.unwrap_or(address));
+    let resolved = resolved.map_err(|error| error.to_string())?;
     let servers: Vec<SocketAddr> = resolved.into_iter().take(SENDS as usize).collect();
+    if over_tcp.is_some() {
+        return tcp::exchange(query, &servers);
+    }
     let mut sockets: Vec<Option<UdpSocket>> = servers.iter().map(|_| None).collect();
     let (mut cause, mut reply) = (None, [0; MAX_RESPONSE_SIZE]);
     for turn in (0..servers.len()).cycle().take(SENDS as usize) {

@@ -11,6 +11,7 @@ use secret::PublicKey;
 use serde::Deserialize;
 
 use crate::quorum::MOST_ADDRESSES;
+use crate::tcp;
 
 /// Each server's key, with a host and port at which to ask it. A key may come several times.
 pub type Addresses = Vec<(PublicKey, String)>;
@@ -78,7 +79,10 @@ impl TryFrom<String> for Address {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let bare = text.trim().trim_start_matches("udp://");
+        let (scheme, bare) = match text.trim().strip_prefix(tcp::SCHEME) {
+            Some(bare) => (tcp::SCHEME, bare),
+            None => ("", text.trim().trim_start_matches("udp://")),
+        };
         let named = || {
             let (host, port) = bare.rsplit_once(':')?;
             let host = Domain::from_str(host).ok()?;
@@ -86,7 +90,7 @@ impl TryFrom<String> for Address {
             Some(format!("{host}:{}", port.parse::<u16>().ok()?)).filter(|_| is_name)
         };
         let address = bare.parse::<SocketAddr>().ok().map(|it| it.to_string()).or_else(named);
-        address.map(Self).ok_or_else(|| {
+        address.map(|address| Self(format!("{scheme}{address}"))).ok_or_else(|| {
             format!("{text:?} is not a host and a port, such as \"time.example.com:2002\"")
         })
     }

@@ -186,3 +186,26 @@ fn work_ends_when_replies_are_only_replayed_and_goes_on_when_they_are_fresh() {
     *replaying.lock().unwrap() = false;
     fixtures::eventually("signed time", || clock.spend().ok());
 }
+
+#[test]
+fn over_tcp_a_server_is_heard_and_a_packet_that_claims_too_much_is_not_awaited() {
+    let listen = || {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        (format!("tcp://{}", listener.local_addr().unwrap()), listener)
+    };
+    let (server, (address, listener)) = (Server::new(&Key::generate()), listen());
+    let mut servers = [(server.public_key(), address)];
+    thread::spawn(move || server.serve_tcp(&listener, &Clock::host()));
+    let before = Clock::host().now();
+    let signed = ask(&trusting(&servers), &servers).unwrap();
+    assert!(before <= signed.latest && signed.earliest <= Clock::host().now());
+
+    let (address, listener) = listen();
+    servers[0].1 = address;
+    let liar = thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        std::io::Write::write_all(&mut stream, b"ROUGHTIM\0\0\x01\0").map(|()| stream)
+    });
+    let error = ask(&trusting(&servers), &servers).unwrap_err().to_string();
+    assert!(error.contains("too long") && liar.join().is_ok(), "{error}");
+}

@@ -51,13 +51,23 @@ fn enclave(body: &[u8]) -> Claims {
     }
 }
 
+/// The identity of a trust domain. `rtmrs` has all four, in order.
+pub fn identity(
+    mrtd: &[u8],
+    config_id: &[u8],
+    rtmrs: &[u8],
+    service_td: &[u8],
+    partition: u8,
+) -> Digest {
+    Digest::of_parts("phoenix tdx identity 1", &[mrtd, config_id, rtmrs, service_td, &[partition]])
+}
+
 fn trust_domain(body: &[u8]) -> Claims {
     let attributes = u64::from_le_bytes(field(body, 120));
     let (measurement, config_id, registers) = (&body[136..184], &body[184..232], &body[328..520]);
     // Older bodies lack these two, and then mean the same as zero.
     let service_td = body.get(600..648).unwrap_or(&[0; 48]);
-    let partition = body.get(648..649).unwrap_or(&[0]);
-    let parts = [measurement, config_id, registers, service_td, partition];
+    let partition = body.get(648).copied().unwrap_or(0);
     let places = [
         ("tee_tcb_svn", 0..16),
         ("mr_seam", 16..64),
@@ -76,7 +86,7 @@ fn trust_domain(body: &[u8]) -> Claims {
     ];
     let details =
         places.into_iter().filter_map(|(name, at)| Some((name, hex_value(body.get(at)?))));
-    let identity = Digest::of_parts("phoenix tdx identity 1", &parts);
+    let identity = identity(measurement, config_id, registers, service_td, partition);
     Claims {
         measurement: measurement.to_vec(),
         debug: attributes & UNDER_DEBUG != 0,
