@@ -43,7 +43,7 @@ fn provision(guest: Guest, table: &str) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut contact = Contact { addresses: vec![listener.local_addr().unwrap()], policy };
         tokio::spawn(provisioner.unwrap().serve(vec![listener]));
-        Session::open(&home, &contact, clock).await.unwrap().push(&[draft]).await.unwrap();
+        Session::open(&home, &contact, clock).await.unwrap().push(vec![draft]).await.unwrap();
         assert_eq!(leased_sites(good, &contact, clock).await, 1);
         assert_eq!(leased_sites(changed, &contact, clock).await, 0);
         contact.policy.provisioner = contact.policy.conclave.clone();
