@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use secret::Digest;
@@ -14,11 +15,11 @@ const MAX_FILES: usize = 1000;
 pub(crate) const MAX_SOURCE: usize = 16 << 20;
 pub(crate) const MAX_INCLUDE_DEPTH: usize = 16;
 
-/// A site's rule files by hash, with the way that they refer to each other.
+/// A site's rule files by hash, with the way that they refer to each other. Clones share the list.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Bundle {
-    pub(crate) files: Vec<Entry>,
+    pub(crate) files: Arc<Vec<Entry>>,
     /// The files to load, in order.
     pub(crate) roots: Vec<usize>,
 }
@@ -198,7 +199,7 @@ impl<'a> Gatherer<'a> {
                 if numbers.is_empty() && kind == Reference::Include {
                     return Err(blame(format!("no file matches {}", target.display())));
                 }
-                self.bundle.files[file].paths.insert(written.into(), numbers);
+                Arc::make_mut(&mut self.bundle.files)[file].paths.insert(written.into(), numbers);
             }
         }
         Ok(file)
@@ -207,7 +208,7 @@ impl<'a> Gatherer<'a> {
     fn enter(&mut self, name: String, bytes: Vec<u8>) -> usize {
         let digest = Digest::of(&bytes);
         self.contents.insert(digest, bytes);
-        self.bundle.files.push(Entry { name, digest, paths: BTreeMap::new() });
+        Arc::make_mut(&mut self.bundle.files).push(Entry { name, digest, paths: BTreeMap::new() });
         self.bundle.files.len() - 1
     }
 

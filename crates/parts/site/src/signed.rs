@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use notation::{Domain, Format, FormatError, Size};
@@ -27,7 +28,7 @@ pub struct VerifiedSite {
     site: Site,
     id: SiteId,
     signed: SignedSite,
-    files: Files,
+    files: Arc<Files>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -92,7 +93,9 @@ impl SignedSite {
         {
             return Err(SiteError::TooLarge);
         }
-        Ok(VerifiedSite { id: site.id(), site, signed: self, files })
+        // It is kept for long, and the buffer that it was read into may be twice its size.
+        let signed = Self { document: Bytes::copy_from_slice(&self.document), ..self };
+        Ok(VerifiedSite { id: site.id(), site, signed, files: Arc::new(files) })
     }
 
     /// The document's length in bytes.
@@ -160,6 +163,19 @@ impl VerifiedSite {
 
     pub fn files(&self) -> &Files {
         &self.files
+    }
+
+    /// Keeps one copy of each list of files that is the same in both. Under a rule set as large as
+    /// the Core Rule Set, those are most of a site's memory.
+    pub fn share_with(&mut self, other: &Self) {
+        if self.content.files == other.content.files {
+            self.files = other.files.clone();
+        }
+        if let (Some(own), Some(theirs)) = (&mut self.site.content.waf, &other.content.waf)
+            && own.bundle == theirs.bundle
+        {
+            own.bundle = theirs.bundle.clone();
+        }
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use clock::Time;
+use secret::Digest;
 use site::{Files, SiteId, VerifiedSite};
 
 use super::{Changes, Lease, Problem, Purges, Terms, Watch};
@@ -15,6 +16,8 @@ pub struct Mirror<S> {
     sequence: u64,
     leases: HashMap<SiteId, Lease<S>>,
     files: Files,
+    /// For each list of files, by its hash, the last site that came with it.
+    alike: HashMap<Digest, Weak<VerifiedSite>>,
     highest: HashMap<SiteId, u64>,
     /// The version that each site had when its owner removed it.
     retracted: HashMap<SiteId, u64>,
@@ -53,6 +56,7 @@ impl<S> Default for Mirror<S> {
             sequence: 0,
             leases: HashMap::new(),
             files: Files::new(),
+            alike: HashMap::new(),
             highest: HashMap::new(),
             retracted: HashMap::new(),
             refused: HashMap::new(),
@@ -100,7 +104,9 @@ impl<S> Mirror<S> {
             let held = self.leases.get(&site).filter(|held| *held.site.signed() == signed);
             let verified = match held {
                 Some(held) => Ok(held.site.clone()),
-                None => signed.verify(|digest| self.files.get(digest).cloned()).map(Arc::new),
+                None => {
+                    signed.verify(|digest| self.files.get(digest).cloned()).map(|it| self.keep(it))
+                }
             };
             match verified {
                 Ok(verified) if verified.id() == site => {
@@ -113,6 +119,7 @@ impl<S> Mirror<S> {
         for digest in &changes.dropped_files {
             self.files.remove(digest);
         }
+        self.alike.retain(|_, site| site.strong_count() > 0);
         let leased = offered.into_iter().filter_map(|lease| self.take(lease, &accept)).collect();
         Update { leased, removed, revision: changes.revision, draining: changes.draining }
     }
@@ -129,6 +136,17 @@ impl<S> Mirror<S> {
 
     pub fn problems(&self) -> Vec<Problem> {
         self.refused.values().cloned().collect()
+    }
+
+    fn keep(&mut self, mut site: VerifiedSite) -> Arc<VerifiedSite> {
+        let digests: Vec<&[u8]> = site.files().keys().map(|digest| &digest.0[..]).collect();
+        let last = self.alike.entry(Digest::of_parts("files", &digests)).or_default();
+        if let Some(last) = last.upgrade() {
+            site.share_with(&last);
+        }
+        let site = Arc::new(site);
+        *last = Arc::downgrade(&site);
+        site
     }
 
     fn take(

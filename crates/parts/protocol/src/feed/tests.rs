@@ -46,6 +46,7 @@ async fn only_differences_travel_and_a_shared_file_travels_once() {
     let update = mirror.apply(changes, |_, end| Ok(end));
     assert!(Arc::ptr_eq(&update.leased[0].site, &first.site));
     assert_eq!(update.leased[1].site.files()[&file.digest()], file);
+    assert!(std::ptr::eq(update.leased[1].site.files(), first.site.files()));
 
     board.post(|leases| leases.clear());
     let changes = read(&reader, &mirror).await;
