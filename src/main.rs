@@ -3,6 +3,7 @@
 
 mod commands;
 mod config;
+mod enclave;
 mod failure;
 mod front;
 mod host;
@@ -99,6 +100,11 @@ enum Command {
     Waf(waf::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    Manual {
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
     /// What a conclave is made of. Only Phoenix itself runs these.
     #[command(subcommand, hide = true)]
     Internal(members::Process),
@@ -170,6 +176,7 @@ fn main() -> ExitCode {
             output::print(String::from_utf8_lossy(&script).trim_end());
             Ok(())
         }
+        Command::Manual { out } => commands::manual::run(Cli::command(), &out),
         Command::Internal(process) => return members::run(process),
     };
     exit_status(done)

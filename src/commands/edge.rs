@@ -61,7 +61,7 @@ async fn reload(path: &Path, host: &Host, tenants: &mut Tenants) -> Result<(), F
 }
 
 /// Splits `[edge]` into the edge's part and the keyserver's.
-fn membership(
+pub(crate) fn membership(
     file: &ConfigFile,
     mut edge: edge::Settings,
 ) -> Result<(edge::Settings, keyserver::Settings), ConfigError> {

@@ -111,7 +111,7 @@ impl Arguments {
     }
 }
 
-fn fields(claims: &Claims) -> Fields {
+pub(super) fn fields(claims: &Claims) -> Fields {
     let common = [
         ("platform", json!(claims.platform)),
         ("identity", json!(claims.identity)),

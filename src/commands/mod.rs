@@ -12,6 +12,7 @@ pub(crate) mod fleet;
 pub(crate) mod image;
 pub(crate) mod key;
 pub(crate) mod keyserver;
+pub(crate) mod manual;
 pub(crate) mod memserver;
 pub(crate) mod owner;
 pub(crate) mod provisioner;

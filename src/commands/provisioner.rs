@@ -66,11 +66,7 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
     if arguments.print_policy {
         return server::print_policy(&policy);
     }
-    let plain =
-        |addresses: &[edge::Address]| addresses.iter().map(|it| it.0).collect::<Vec<SocketAddr>>();
-    let main = table.listen.as_deref().map_or(vec![DEFAULT_ADDRESS.into()], plain);
-    let listeners =
-        [listen::bind(LISTEN, &main)?, listen::bind(ADMIN, &plain(&table.admin))?].concat();
+    let listeners = table.bind()?;
     let setup = members::setup(&settings, listeners.clone(), vec![state.folder("provisioner")?]);
     let conclave = host.start([(Role::Provisioner, setup)]).await?;
 
@@ -93,6 +89,14 @@ pub(crate) async fn run(arguments: Arguments, state: State) -> Result<(), Failur
 }
 
 impl Table {
+    pub(crate) fn bind(&self) -> Result<members::Listeners, Failure> {
+        let plain = |addresses: &[edge::Address]| -> Vec<SocketAddr> {
+            addresses.iter().map(|it| it.0).collect()
+        };
+        let main = self.listen.as_deref().map_or(vec![DEFAULT_ADDRESS.into()], plain);
+        Ok([listen::bind(LISTEN, &main)?, listen::bind(ADMIN, &plain(&self.admin))?].concat())
+    }
+
     /// Reads the files that it names, and resolves its peers.
     pub(crate) fn settings(&self, file: &ConfigFile) -> Result<Settings, ConfigError> {
         let resolve =

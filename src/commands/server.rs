@@ -21,7 +21,7 @@ pub(super) fn print_policy(policy: &tee::Policy) -> Result<(), Failure> {
 }
 
 /// The ready line comes last, and names the first address in `listen`.
-pub(super) fn announce(listeners: &Listeners) -> Result<(), Failure> {
+pub(crate) fn announce(listeners: &Listeners) -> Result<(), Failure> {
     let (main, others): (Vec<_>, Vec<_>) = listeners.iter().partition(|(name, _)| name == LISTEN);
     for (name, socket) in others {
         print(format!("phoenix: {name} on {}", socket.local_addr()?));

@@ -30,6 +30,7 @@ use crate::output::log;
 pub(crate) enum Process {
     Init,
     Member { role: Role },
+    Enclave(crate::enclave::Arguments),
     Reaper,
     Program,
     Accelerator(accelerator::DriverArguments),
@@ -49,6 +50,9 @@ const SETTINGS: Format = Format::new("member's settings", 1);
 pub(crate) fn run(process: Process) -> ExitCode {
     match process {
         Process::Accelerator(arguments) => crate::exit_status(accelerator::drive(arguments)),
+        Process::Enclave(arguments) => {
+            crate::exit_status(crate::block_on(crate::enclave::run(arguments)))
+        }
         Process::Init => conclave::run_init(),
         Process::Reaper => shield::run_reaper(),
         Process::Program => shield::run_program(),

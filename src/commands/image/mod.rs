@@ -1,6 +1,7 @@
 //! `phoenix image`: a conclave, packed for a host that is not trusted.
 
 mod config;
+mod gramine;
 mod programs;
 mod vm;
 
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Vm(vm::Arguments),
     /// Write the disk from which a VM takes its operator's settings
     Config(config::Arguments),
+    /// Write Gramine's manifests for a keyserver, an edge and a provisioner on SGX
+    Gramine(gramine::Arguments),
 }
 
 pub(crate) fn run(command: Command, state: &State) -> Result<(), Failure> {
@@ -34,6 +37,7 @@ pub(crate) fn run(command: Command, state: &State) -> Result<(), Failure> {
         Command::Oci { file, out, sign_only } => (file, out, sign_only),
         Command::Vm(arguments) => return vm::run(&arguments, state),
         Command::Config(arguments) => return config::run(arguments),
+        Command::Gramine(arguments) => return gramine::run(&arguments),
     };
     let cargo = programs::cargo(&file, state, !sign_only)?;
     let entry_point = [Cargo::PROGRAM, "run", Cargo::CONFIG, "--state", "/state"];

@@ -14,7 +14,9 @@ mod rpc;
 pub mod unix;
 
 pub use attested::credential::{Attester, Credential, PlatformAttester};
-pub use attested::handshake::{HandshakeError, accept, dial, dial_keyserver, dial_pinned};
+pub use attested::handshake::{
+    HandshakeError, accept, accept_edge, dial, dial_keyserver, dial_pinned,
+};
 pub use attested::link::{accept_link, dial_link};
 pub use attested::peer::{Admitted, AttestedPeer, OwnerPeer, Peer};
 pub use attested::session::{Nonce, Proof, Session};

@@ -32,9 +32,14 @@ pub(super) fn signer(report: &[u8]) -> EnclaveSigner {
     }
 }
 
+/// The identity in a bare quote of an enclave with this MRENCLAVE and CONFIGID.
+pub fn enclave_identity(measurement: &[u8], config_id: &[u8]) -> Digest {
+    Digest::of_parts("phoenix sgx identity 1", &[measurement, config_id])
+}
+
 fn enclave(body: &[u8]) -> Claims {
     let (measurement, config_id, signer) = (&body[64..96], &body[192..256], signer(body));
-    let identity = Digest::of_parts("phoenix sgx identity 1", &[measurement, config_id]);
+    let identity = enclave_identity(measurement, config_id);
     Claims {
         measurement: measurement.to_vec(),
         debug: body[48] & 2 != 0,

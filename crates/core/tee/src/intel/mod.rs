@@ -11,7 +11,7 @@ mod quote;
 mod rating;
 
 use aws_lc_rs::signature::ECDSA_P256_SHA256_FIXED;
-pub use body::identity;
+pub use body::{enclave_identity, identity};
 use clock::Time;
 pub use collateral::Collateral;
 use pck::Pck;

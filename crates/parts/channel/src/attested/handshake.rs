@@ -142,6 +142,20 @@ pub async fn accept(
     accept_judging(stream, own, &roles, Ok, clock).await
 }
 
+/// For a keyserver that has no init: takes a channel from an edge that `policy` accepts.
+pub async fn accept_edge(
+    stream: impl Stream,
+    own: &Credential,
+    policy: &Policy,
+    clock: &Clock,
+) -> Result<AttestedStream, HandshakeError> {
+    let judge = |peer| match peer {
+        Peer::Attested(peer) => Ok(policy.check_conclave(peer.claims(), clock.now())?),
+        Peer::Owner(_) => Err(wrong_role("owner", Role::Edge).into()),
+    };
+    Ok(accept_judging(stream, own, &[Role::Edge], judge, clock).await?.0)
+}
+
 pub(super) async fn accept_judging<P>(
     stream: impl Stream,
     own: &Credential,

@@ -1,22 +1,34 @@
-//! `phoenix doctor`: what this machine offers, and what is missing. It changes nothing.
+//! `phoenix doctor`: what this machine offers, and what is missing. It writes nothing but the
+//! report of a self-test.
+
+mod selftest;
 
 use std::path::PathBuf;
 
 use clock::Clock;
 use manifest::Manifest;
+use notation::file::{self, Readers};
 use platform::{Choice, Offer};
 use secret::Key;
+use selftest::Selftest;
 use serde::Serialize;
 use tee::PlatformKind;
 
 use crate::config::Config;
 use crate::failure::Failure;
-use crate::output::{print, print_json};
+use crate::output::{log, print, print_json};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
     /// A phoenix.toml, whose platform is then asked for evidence
     file: Option<PathBuf>,
+    /// Also make and verify evidence, open a channel, seal and unseal, and write a report
+    #[arg(long)]
+    selftest: bool,
+    /// Where that report goes
+    #[arg(long, value_name = "FILE", requires = "selftest")]
+    #[arg(default_value = "phoenix-selftest.json")]
+    report: PathBuf,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -28,6 +40,8 @@ struct Report {
     platform: PlatformKind,
     checks: Vec<Check>,
     notes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    selftest: Option<Selftest>,
 }
 
 #[derive(Serialize)]
@@ -61,8 +75,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
     ]);
     let mut notes: Vec<String> = platform.warning().into_iter().map(String::from).collect();
     let mut failure = None;
-    if platform != PlatformKind::Sim {
-        let choice = Choice::new(platform, &settings, Key::generate(), None);
+    let choice = Choice::new(platform, &settings, Key::generate(), None);
+    // This asks an init, which an enclave does not have.
+    if platform != PlatformKind::Sim && !(platform == PlatformKind::Sgx && arguments.selftest) {
         let claims = async {
             let evidence = conclave::evidence(&Manifest::edge(), &choice).await?;
             Ok::<_, Failure>(evidence.verify(Clock::host().now())?)
@@ -72,9 +87,17 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
         failure = made.is_err().then(|| Failure::new(format!("{platform} gives no evidence")));
         checks.push(Check::new("evidence", made, "was made, and verifies"));
     }
+    let mut selftest = if arguments.selftest { Some(Selftest::run(&choice).await) } else { None };
+    if let Some(test) = &mut selftest {
+        checks.append(&mut test.checks);
+        test.warnings.retain(|warning| !notes.contains(warning));
+        notes.append(&mut test.warnings);
+        test.passed &= failure.is_none();
+        failure = (!test.passed).then(|| Failure::new(format!("{platform} fails the self-test")));
+    }
     notes.push(UNTRIED.into());
 
-    let report = Report { platform, checks, notes };
+    let report = Report { platform, checks, notes, selftest };
     if arguments.json {
         print_json(&report)?;
     } else {
@@ -83,6 +106,12 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
         }
         print(format!("\n`phoenix up` would run on {platform}."));
         report.notes.iter().for_each(|note| print(format!("Note: {note}.")));
+    }
+    if arguments.selftest {
+        let (path, text) = (arguments.report.display(), serde_json::to_string_pretty(&report)?);
+        file::replace(&arguments.report, (text + "\n").as_bytes(), Readers::Anyone)
+            .map_err(|error| Failure::new(format!("cannot write {path}: {error}")))?;
+        log(format!("the report is in {path}; it holds no secret, but names this hardware"));
     }
     failure.map_or(Ok(()), Err)
 }

@@ -1,0 +1,59 @@
+//! `phoenix doctor --selftest`, and `phoenix manual`.
+
+use std::fs;
+
+use fixtures::Swtpm;
+use serde_json::Value;
+
+use crate::harness::{Setup, assert_contains};
+
+const STEPS: [&str; 7] = ["platform", "fresh", "changed", "again", "policy", "channel", "seal"];
+
+/// The report, and the names of the steps that passed.
+fn report(setup: &Setup, file: &str) -> (Value, Vec<String>) {
+    let report: Value = serde_json::from_slice(&fs::read(setup.path(file)).unwrap()).unwrap();
+    let passed = report["checks"].as_array().unwrap().iter().filter(|check| check["ok"] == true);
+    let names = passed.map(|check| check["name"].as_str().unwrap().to_owned());
+    let steps = names.filter(|name| STEPS.contains(&name.as_str())).collect();
+    (report, steps)
+}
+
+#[test]
+fn on_a_tpm_every_step_passes_and_the_reports_evidence_verifies_elsewhere() {
+    let setup = Setup::new().edge("platform = { kind = 'tpm', device = 'tpm.sock' }");
+    let arguments = ["doctor", "phoenix.toml", "--selftest", "--report", "report.json"];
+    let error = setup.write_config("").run(&arguments).failure(1);
+    assert_contains(&error, "tpm fails the self-test");
+    let (failed, steps) = report(&setup, "report.json");
+    assert_eq!((&failed["selftest"]["passed"], steps), (&Value::Bool(false), vec![]));
+    assert_contains(&failed["checks"].to_string(), "tpm.sock: No such file");
+
+    let Some(_tpm) = Swtpm::start(&setup.path("")) else { return };
+    assert_contains(&setup.run(&arguments).success(), "does not hide memory");
+    let (report, steps) = report(&setup, "report.json");
+    assert!(steps == STEPS && report["selftest"]["passed"] == true, "{report}");
+    setup.write("evidence", report["selftest"]["evidence"].as_str().unwrap());
+    let shown = setup.run(&["evidence", "verify", "evidence", "--write-policy", "p"]).success();
+    assert_contains(&shown, report["selftest"]["claims"]["identity"].as_str().unwrap());
+}
+
+#[test]
+fn under_sim_it_passes_and_says_that_this_is_no_protection() {
+    let setup = Setup::new().edge("platform = 'sim'");
+    let printed = setup.write_config("").run(&["doctor", "phoenix.toml", "--selftest", "--json"]);
+    let (report, steps) = report(&setup, "phoenix-selftest.json");
+    assert_eq!(serde_json::from_str::<Value>(&printed.success()).unwrap(), report);
+    assert!(steps == STEPS && report["platform"] == "sim", "{report}");
+    assert_contains(&report["notes"].to_string(), "no protection");
+    setup.run(&["doctor", "--report", "alone.json"]).failure(2);
+}
+
+#[test]
+fn each_command_but_the_internal_ones_has_a_man_page() {
+    let setup = Setup::new();
+    setup.run(&["manual", "--out", "man1"]).success();
+    let page = |name| fs::read_to_string(setup.path("man1").join(name));
+    assert_contains(&page("phoenix-doctor.1").unwrap(), r"\-\-selftest");
+    assert_contains(&page("phoenix-site-purge.1").unwrap(), r"\-\-prefix");
+    assert!(page("phoenix.1").is_ok() && page("phoenix-internal.1").is_err());
+}
