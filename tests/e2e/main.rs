@@ -35,6 +35,7 @@ mod lifecycle;
 mod origin_login;
 mod origins;
 mod outages;
+mod packaging;
 mod platforms;
 mod provider;
 mod proxying;
