@@ -19,7 +19,7 @@ use crate::{listen, signals};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
-    /// A phoenix.toml with a [router] table
+    /// A phoenix.toml with a `[router]` table
     file: PathBuf,
 }
 
