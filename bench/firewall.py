@@ -1,10 +1,12 @@
 """The rules and the request of the firewall loads. Both engines read the same file."""
 
+import os
 from pathlib import Path
 
 from processes import BenchError
 
-CRS = Path(__file__).absolute().parents[2] / "shared/data/crs-4.28"
+BESIDE = Path(__file__).absolute().parents[2] / "shared/data/crs-4.28"
+CRS = Path(os.environ.get("CRS_DIR", BESIDE)).absolute()
 RECOMMENDED = Path("/etc/nginx/modsecurity.conf")
 # The ModSecurity module fits only the nginx that Debian built it for.
 NGINX = "/usr/sbin/nginx"
@@ -36,7 +38,9 @@ BROWSER = (
 def core_rule_set() -> str:
     """With no audit log, and no reading of a hit's body, which Phoenix does not do either."""
     if not CRS.is_dir():
-        raise BenchError(f"this load needs the Core Rule Set 4.28 in {CRS}")
+        raise BenchError(
+            f"this load needs the Core Rule Set 4.28 in {CRS}, or in $CRS_DIR"
+        )
     if not RECOMMENDED.is_file():
         raise BenchError("this load needs Debian's libnginx-mod-http-modsecurity")
     recommended = RECOMMENDED.read_text().replace(

@@ -20,14 +20,27 @@ def ratio(load: Load, results: Mapping[str, Result]) -> float | None:
     )
 
 
-def spread(load: Load, results: Mapping[str, Result]) -> str:
-    """The lowest and highest ratio of a single round."""
-    if ratio(load, results) is None:
-        return ""
+def single_ratios(load: Load, results: Mapping[str, Result]) -> list[float]:
     peers = zip(*(results[peer].cpu_us for peer in load.judged_against), strict=True)
     ours = results["phoenix"].cpu_us
-    ratios = [min(theirs) / own for theirs, own in zip(peers, ours, strict=True)]
-    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return [min(theirs) / own for theirs, own in zip(peers, ours, strict=True)]
+
+
+def span(figures: Sequence[float]) -> str:
+    return f"{min(figures):.2f} to {max(figures):.2f}"
+
+
+def at_least(goal: float, figure: float, unit: str = "") -> str:
+    return f"{goal:,}{unit}" + (" (missed)" if figure < goal else "")
+
+
+def at_most(goal: float, figure: float, unit: str = "") -> str:
+    return f"{goal:,}{unit}" + (" (missed)" if figure > goal else "")
+
+
+def percentiles(p50: Sequence[float], p99: Sequence[float], digits: int = 0) -> str:
+    """The medians of the rounds' percentiles."""
+    return " / ".join(f"{statistics.median(it):,.{digits}f}" for it in (p50, p99))
 
 
 def as_json(results: Results) -> dict[str, object]:
@@ -44,37 +57,43 @@ def as_json(results: Results) -> dict[str, object]:
     }
 
 
-def as_tables(results: Results, names: Sequence[str]) -> str:
-    costs = [["CPU µs a request", *names, "ratio", "in single rounds", "goal"]]
-    latencies = [["p50 / p99 µs", *names]]
+def costs(results: Results, names: Sequence[str]) -> list[list[str]]:
+    rows = [["CPU µs a request", *names, "ratio", "in single rounds", "goal"]]
     for load, row in results.items():
-        cells = [row.get(name) for name in names]
-        times = ratio(load, row)
-        verdict = "" if times is None else f"{times:.2f}"
-        goal = f"{load.goal}" + (" (missed)" if times and times < load.goal else "")
-        costs.append(
-            [
-                load.title,
-                *(f"{c.cost:.1f}" if c else "" for c in cells),
-                verdict,
-                spread(load, row),
-                goal,
-            ]
-        )
-        times_taken = [
-            f"{c.p50_us:.0f} / {c.p99_us:.0f}" if c and c.p50_us else "" for c in cells
+        cells = [f"{row[name].cost:,.1f}" if name in row else "" for name in names]
+        verdict = ["", "", str(load.goal)]
+        if times := ratio(load, row):
+            single = span(single_ratios(load, row))
+            verdict = [f"{times:.2f}", single, at_least(load.goal, times)]
+        rows.append([load.title, *cells, *verdict])
+    return rows
+
+
+def latencies(results: Results, names: Sequence[str]) -> list[list[str]]:
+    rows = [["p50 / p99 µs", *names]]
+    for load, row in results.items():
+        each = (row.get(name) for name in names)
+        cells = [
+            percentiles(c.p50_us, c.p99_us) if c and c.p50_us else "" for c in each
         ]
-        if any(times_taken):
-            latencies.append([load.title, *times_taken])
-    starts = [["median of the starts", "ms to the first response", "MiB resident then"]]
+        if any(cells):
+            rows.append([load.title, *cells])
+    return rows
+
+
+def starts(results: Results, names: Sequence[str]) -> list[list[str]]:
+    rows = [["median of the starts", "ms to the first response", "MiB resident then"]]
     for name in names:
         if own := [row[name] for row in results.values() if name in row]:
             ready = statistics.median(result.ready_ms for result in own)
             memory = statistics.median(result.idle_mib for result in own)
-            starts.append([name, f"{ready:.0f}", f"{memory:.0f}"])
-    return "\n\n".join(
-        table(rows) for rows in (costs, latencies, starts) if len(rows) > 1
-    )
+            rows.append([name, f"{ready:.0f}", f"{memory:.0f}"])
+    return rows
+
+
+def as_tables(results: Results, names: Sequence[str]) -> str:
+    tables = (make(results, names) for make in (costs, latencies, starts))
+    return "\n\n".join(table(rows) for rows in tables if len(rows) > 1)
 
 
 def table(rows: list[list[str]]) -> str:

@@ -27,6 +27,7 @@ from processes import (
 from servers import Contender, Setting
 
 MAX_VOID_ROUNDS = 2
+LATENCY_ROUNDS = 3
 START_SECONDS = 60
 
 
@@ -49,8 +50,8 @@ class Result:
     idle_mib: float
     cpu_us: list[float] = field(default_factory=list)
     requests_a_second: list[float] = field(default_factory=list)
-    p50_us: float | None = None
-    p99_us: float | None = None
+    p50_us: list[float] = field(default_factory=list)
+    p99_us: list[float] = field(default_factory=list)
 
     @property
     def cost(self) -> float:
@@ -83,10 +84,12 @@ def measure(
                 break
         entrants = [start(one, setting(free_port()), running) for one in contenders]
         take_turns(load, entrants, origin_port, plan)
-        for entrant in entrants:
-            # ModSecurity cannot keep up with the fixed rate.
-            if plan.latency_seconds and not (load.rules and entrant.name == "nginx"):
+        # ModSecurity cannot keep up with the fixed rate.
+        paced = [it for it in entrants if not (load.rules and it.name == "nginx")]
+        if plan.latency_seconds:
+            for entrant in paced * min(plan.rounds, LATENCY_ROUNDS):
                 time_requests(load, entrant, plan.latency_seconds)
+        for entrant in entrants:
             if plan.profiles:
                 profile(load, entrant, plan.profiles, plan.seconds)
         return {entrant.name: entrant.result for entrant in entrants}
@@ -183,7 +186,8 @@ def time_requests(load: Load, entrant: Entrant, seconds: int) -> None:
         protocol = "h2" if load.generator is clients.h2load else "http/1.1"
         latencies = clients.paced_requests(entrant.target, seconds, protocol)
     percentiles = statistics.quantiles(latencies, n=100, method="inclusive")
-    entrant.result.p50_us, entrant.result.p99_us = percentiles[49], percentiles[98]
+    entrant.result.p50_us.append(percentiles[49])
+    entrant.result.p99_us.append(percentiles[98])
 
 
 def profile(load: Load, entrant: Entrant, folder: Path, seconds: int) -> None:
