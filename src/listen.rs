@@ -27,8 +27,7 @@ pub(crate) fn bind(name: &str, addresses: &[SocketAddr]) -> Result<Listeners, Fa
 
 /// New handles to them, for a router in this process.
 pub(crate) fn by_name(listeners: &Listeners) -> io::Result<edge::Listeners> {
-    let setup = conclave::Setup { listeners: listeners.clone(), ..Default::default() };
-    let named = |name| setup.listeners(name);
+    let named = |name| conclave::listeners_named(listeners, name);
     Ok(edge::Listeners { listen: named(LISTEN)?, http: named(HTTP)?, admin: named(ADMIN)? })
 }
 

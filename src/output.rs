@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 
+pub(crate) use notation::log;
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -16,11 +17,6 @@ pub(crate) fn print(text: impl Display) {
 pub(crate) fn print_json(report: &impl Serialize) -> Result<(), Failure> {
     print(serde_json::to_string(report)?);
     Ok(())
-}
-
-/// A line of the log, on standard error.
-pub(crate) fn log(text: impl Display) {
-    let _ = io::stderr().write_all(format!("phoenix: {text}\n").as_bytes());
 }
 
 /// A word that a POSIX shell reads back as it is.

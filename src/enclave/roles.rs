@@ -154,6 +154,5 @@ pub(super) async fn provisioner(
 }
 
 fn named(listeners: &Listeners, name: &str) -> io::Result<Vec<TcpListener>> {
-    let setup = conclave::Setup { listeners: listeners.clone(), ..Default::default() };
-    setup.listeners(name)?.into_iter().map(TcpListener::from_std).collect()
+    conclave::listeners_named(listeners, name)?.into_iter().map(TcpListener::from_std).collect()
 }

@@ -1,5 +1,5 @@
-//! How Phoenix spells things: sizes, durations and domains, the files that users write, and the
-//! version byte in front of everything that it stores or sends.
+//! How Phoenix spells things: sizes, durations and domains, the files that users write, the lines
+//! of its log, and the version byte in front of everything that it stores or sends.
 //!
 //! Start at [`ConfigFile`] for what users write and at [`Format`] for what Phoenix writes.
 
@@ -8,6 +8,7 @@ mod domain;
 pub mod file;
 mod format;
 mod list;
+mod log;
 mod mismatch;
 mod quantity;
 pub mod resolver;
@@ -18,6 +19,7 @@ pub use config::{ConfigError, ConfigFile};
 pub use domain::{Domain, DomainError};
 pub use format::{Format, FormatError};
 pub use list::List;
+pub use log::log;
 pub use quantity::{Period, QuantityError, Size};
 pub use text::{decode_text, nearest, printable};
 pub use toml::Spanned;

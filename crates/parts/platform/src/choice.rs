@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clock::Clock;
+use notation::log;
 use secret::{Digest, Key};
 use serde::{Deserialize, Serialize};
 use tee::{Platform, PlatformError, PlatformKind, Sim};
 
+use crate::Settings;
 use crate::collateral::Supply;
 use crate::gramine::{self, Gramine};
 use crate::hardware::{Driver, Hardware, release_for};
@@ -16,7 +18,6 @@ use crate::kernel::{Kernel, Linux, SEV_GUEST};
 use crate::settings::DEFAULT_TPM;
 use crate::tpm::Tpm;
 use crate::tsm::{self, Tsm};
-use crate::{Settings, log};
 
 /// All that init needs to open its platform.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,8 +20,3 @@ mod tests;
 
 pub use choice::{Choice, Offer, offers};
 pub use settings::Settings;
-
-fn log(line: impl std::fmt::Display) {
-    use std::io::Write;
-    _ = std::io::stderr().write_all(format!("phoenix: {line}\n").as_bytes());
-}

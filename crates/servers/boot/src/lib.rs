@@ -11,13 +11,13 @@ mod settings;
 mod supervise;
 
 use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::Path;
-use std::{fs, panic, process};
+use std::{fs, io, panic, process};
 
 pub use config::ConfigDisk;
 pub use network::dhcp::Reply as DhcpReply;
 pub use network::{Address, Network};
+use notation::log;
 pub use settings::Role;
 
 /// Where the image keeps what [`run`] needs. All of it is measured.
@@ -65,8 +65,4 @@ fn serve(announce: fn(Role, &Path) -> Result<(), String>) -> io::Result<String> 
 
 fn context<E: Display>(doing: impl Display) -> impl FnOnce(E) -> io::Error {
     move |error| io::Error::other(format!("cannot {doing}: {error}"))
-}
-
-fn log(line: impl Display) {
-    _ = io::stderr().write_all(format!("phoenix: {line}\n").as_bytes());
 }

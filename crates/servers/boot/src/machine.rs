@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io;
 use std::time::{Duration, Instant};
 
+use notation::log;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, UnmountFlags};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::system::{self, RebootCommand};
 
-use crate::{context, layout, log};
+use crate::{context, layout};
 
 pub(crate) const INERT: MountFlags =
     MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);

@@ -9,12 +9,13 @@ use std::time::Duration;
 use channel::{Post, Sender};
 use futures_util::future::join_all;
 use manifest::{Manifest, Role};
+use notation::log;
 use platform::Choice;
 use tee::Platform;
 
 use crate::extras::Chores;
 use crate::message::{FromParent, NO_ROLE, ToParent};
-use crate::process::{enter, log};
+use crate::process::enter;
 use crate::supervise::{Members, Seat};
 use crate::{Setup, identity, randomness};
 

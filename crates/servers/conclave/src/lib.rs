@@ -21,4 +21,4 @@ pub use member::{Member, MemberError, run_member};
 pub use parent::{Conclave, ConclaveError, evidence, identity};
 pub use randomness::check_randomness;
 pub use sandbox::{forbid_new_rings, sandbox_support};
-pub use setup::{Handed, Setup};
+pub use setup::{Handed, Setup, listeners_named};

@@ -12,7 +12,7 @@ use std::time::Duration;
 use channel::{Attester, CallError, Client, LocalStream, Post, Sender};
 use futures_util::future::BoxFuture;
 use manifest::{Manifest, Role, TimeTrust};
-use notation::printable;
+use notation::{log, printable};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use secret::{Digest, Key};
@@ -21,7 +21,7 @@ use tokio::runtime::{self, Runtime};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, ToMember};
-use crate::process::{enter, log};
+use crate::process::enter;
 use crate::{Setup, names, sandbox};
 
 /// Clones share one link to init, which has a thread of its own. Use them on any runtime.

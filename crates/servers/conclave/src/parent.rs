@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use channel::Post;
 use manifest::{Manifest, Role};
+use notation::log;
 use platform::Choice;
 use secret::Digest;
 use tee::{Evidence, PlatformKind, Sim};
@@ -15,7 +16,7 @@ use tokio::sync::watch;
 
 use crate::Setup;
 use crate::message::{FromParent, NO_ROLE, ToParent};
-use crate::process::{log, spawn};
+use crate::process::spawn;
 use crate::setup::Packed;
 
 /// If this is dropped, or this process dies, init kills the members and ends.

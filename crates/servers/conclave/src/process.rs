@@ -1,14 +1,14 @@
 //! Starting this executable as a child, and that child's first steps.
 
 use std::ffi::CString;
-use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use channel::{Post, Sender};
+use notation::log;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use tokio::process::{Child, Command};
 
@@ -60,9 +60,4 @@ fn detach_from_the_host() {
     // Whatever the host left open would be a way round a member's sandbox. This needs Linux 5.11.
     // SAFETY: with this flag nothing is closed until the next exec.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-}
-
-/// One write, so that lines of several processes do not mix.
-pub(crate) fn log(line: impl Display) {
-    _ = io::stderr().write_all(format!("phoenix: {line}\n").as_bytes());
 }

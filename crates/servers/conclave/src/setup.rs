@@ -47,11 +47,19 @@ pub(crate) struct Packed {
     time_servers: Vec<(PublicKey, String)>,
 }
 
+/// New, non-blocking handles to the listeners of this name.
+pub fn listeners_named(
+    all: &[(String, Arc<TcpListener>)],
+    name: &str,
+) -> io::Result<Vec<TcpListener>> {
+    let named = all.iter().filter(|(known, _)| known == name);
+    named.map(|(_, socket)| socket.set_nonblocking(true).and(socket.try_clone())).collect()
+}
+
 impl Setup {
-    /// New, non-blocking handles to the listeners of this name.
+    /// As [`listeners_named`].
     pub fn listeners(&self, name: &str) -> io::Result<Vec<TcpListener>> {
-        let named = self.listeners.iter().filter(|(known, _)| known == name);
-        named.map(|(_, socket)| socket.set_nonblocking(true).and(socket.try_clone())).collect()
+        listeners_named(&self.listeners, name)
     }
 
     /// The descriptor of this name, once. A member that was restarted finds none.

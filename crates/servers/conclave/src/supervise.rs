@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use channel::{Attester, Call, LocalStream, PlatformAttester, Post, Request, Response, serve};
 use manifest::{Entry, Manifest, Role};
-use notation::printable;
+use notation::{log, printable};
 use tee::Platform;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -18,7 +18,7 @@ use crate::Setup;
 use crate::extras::Extras;
 use crate::message::{Attest, CALL_LIMIT, FromMember, GetSealingKey, SealingKey, ToMember};
 use crate::names::{self, LookUp};
-use crate::process::{log, spawn};
+use crate::process::spawn;
 
 pub(crate) struct Members {
     pub(crate) manifest: Manifest,

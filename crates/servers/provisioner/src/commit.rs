@@ -4,10 +4,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use notation::log;
+
+use crate::Provisioner;
 use crate::etcd::{Etcd, Head};
 use crate::registry::{Change, Registry, RegistryError};
 use crate::store::Batch;
-use crate::{Provisioner, log};
 
 /// How often a replica looks for the others' changes.
 const POLL: Duration = Duration::from_millis(100);
@@ -105,7 +107,7 @@ impl Provisioner {
             }
             Err(cause) => {
                 if *cause != follower.logged {
-                    log(cause.clone());
+                    log(format!("provisioner: {cause}"));
                     follower.logged.clone_from(cause);
                 }
                 *self.current.borrow() && follower.read.elapsed() < STALE

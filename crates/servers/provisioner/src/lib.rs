@@ -19,7 +19,6 @@ mod traffic;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -32,6 +31,7 @@ use etcd::Etcd;
 pub use etcd::EtcdSettings;
 use fleet::Fleet;
 use logs::Logs;
+use notation::log;
 use parking_lot::Mutex;
 use protocol::feed::Board;
 pub use registry::RegistryError;
@@ -168,7 +168,7 @@ impl Provisioner {
             };
             if complained.is_none_or(|last| last.elapsed() > COMPLAIN_EVERY) {
                 complained = Some(Instant::now());
-                log(complaint);
+                log(format!("provisioner: {complaint}"));
             }
         }
     }
@@ -177,7 +177,9 @@ impl Provisioner {
         let _ = protocol::provisioner::keep_watch(&stream);
         match channel::accept(stream, &self.credential, &self.clock).await {
             Ok((stream, peer)) => session::serve(&self, stream, peer).await,
-            Err(HandshakeError::Refused(refusal)) => log(format!("refused a peer: {refusal}")),
+            Err(HandshakeError::Refused(refusal)) => {
+                log(format!("provisioner: refused a peer: {refusal}"))
+            }
             Err(_) => {}
         }
     }
@@ -217,10 +219,6 @@ fn most_links() -> (usize, String) {
         }
         _ => (MAX_LINKS, format!("it takes at most {MAX_LINKS} links")),
     }
-}
-
-fn log(line: String) {
-    let _ = writeln!(std::io::stderr(), "phoenix: provisioner: {line}");
 }
 
 #[cfg(test)]

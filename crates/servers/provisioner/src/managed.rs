@@ -9,14 +9,15 @@ use std::time::Duration;
 use acme::Outcome;
 /// If its key is lost, it starts again from the default.
 pub(crate) use acme::Record as Managed;
+use notation::log;
 use protocol::feed::Lease;
 use secret::PublicKey;
 use site::{Site, SiteId};
 use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::Provisioner;
 use crate::registry::{Change, Held, RegistryError, Shared};
-use crate::{Provisioner, log};
 
 /// One record, as all replicas share it.
 struct Kept {
@@ -110,7 +111,7 @@ impl Provisioner {
             }
         };
         let kept = Kept { provisioner: self, site, group: shared.as_ref().map(|it| it.id) };
-        let say = |what: &str| log(format!("{who}: {what}"));
+        let say = |what: &str| log(format!("provisioner: {who}: {what}"));
         match acme::tend(&kept, applicant, &outside).await {
             Ok(Outcome::Unchanged) => {}
             Ok(Outcome::Obtained) => say("has a new certificate"),

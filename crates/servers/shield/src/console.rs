@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use clock::Time;
 use notation::file::{self, Readers};
+use notation::log;
 use secret::Key;
 use startup::console::{Blocks, Event, Greeting, MOST_BYTES};
 use startup::{Name, Plan};
@@ -20,8 +21,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::cell::Cell;
+use crate::context;
 use crate::relay::accept_each;
-use crate::{context, log};
 
 #[derive(Clone)]
 pub(crate) struct Consoles(Arc<Shared>);

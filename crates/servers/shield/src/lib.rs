@@ -109,7 +109,3 @@ fn context<E: Into<io::Error>>(doing: impl std::fmt::Display) -> impl FnOnce(E) 
         io::Error::new(error.kind(), format!("cannot {doing}: {error}"))
     }
 }
-
-fn log(line: impl std::fmt::Display) {
-    _ = io::Write::write_all(&mut io::stderr(), format!("phoenix: {line}\n").as_bytes());
-}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use channel::Post;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use notation::log;
 use rustix::process::Signal;
 use startup::{Plan, Program, Restart};
 use tokio::sync::{broadcast, watch};
@@ -15,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::cell::{Cell, Running};
 use crate::console::Consoles;
 use crate::network::Network;
-use crate::{News, Signalled, log};
+use crate::{News, Signalled};
 
 struct Supervisor<'a> {
     cell: &'a Cell,

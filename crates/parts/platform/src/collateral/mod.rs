@@ -12,14 +12,14 @@ use std::time::Duration;
 
 use clock::{Clock, Time};
 use notation::file::{self, Readers};
-use notation::{Format, Size};
+use notation::{Format, Size, log};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 pub(crate) use service::Url;
 use service::{Client, Outage};
 use tee::{Endorsements, Evidence, PlatformKind};
 
-use crate::{Settings, log};
+use crate::Settings;
 
 #[derive(Debug)]
 pub(crate) struct Supply {

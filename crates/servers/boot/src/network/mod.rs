@@ -9,10 +9,11 @@ use std::str::FromStr;
 use std::{fmt, fs, io, thread};
 
 use ipnet::IpNet;
+use notation::log;
 use serde::{Deserialize, Serialize};
 
 use crate::machine::await_device;
-use crate::{context, layout, log};
+use crate::{context, layout};
 
 /// With no address, DHCP gives one, and all else that is missing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

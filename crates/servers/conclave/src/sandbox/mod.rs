@@ -9,10 +9,9 @@ use std::path::PathBuf;
 
 pub(crate) use files::can_read_resolver_files;
 use manifest::{Role, Sandbox};
+use notation::log;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 pub use syscalls::forbid_new_rings;
-
-use crate::process::log;
 
 /// Whether the kernel has Landlock, and whether it has seccomp.
 pub fn sandbox_support() -> (bool, bool) {

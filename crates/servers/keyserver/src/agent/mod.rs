@@ -1,14 +1,13 @@
 //! The provisioning agent: proves this conclave to a provisioner, and takes the leases it offers.
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use channel::{Attester, CallError, Client, Credential};
 use clock::Time;
-use notation::Domain;
+use notation::{Domain, log};
 use protocol::feed::{Applied, Lease, Mirror, Problem, Update, Watch};
 use protocol::fleet::{Join, JoinToken};
 use protocol::provisioner::{Await, DialError, Grant};
@@ -106,7 +105,7 @@ impl<'a> Agent<'a> {
             }
             let outage = outage.to_string();
             if !logged.contains(&outage) {
-                let _ = writeln!(std::io::stderr(), "phoenix: keyserver: {outage}");
+                log(format_args!("keyserver: {outage}"));
                 logged.push(outage);
             }
             pause = if served { FIRST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use channel::unix::Credentials;
 use channel::{Line, LinkError};
-use notation::Size;
+use notation::{Size, log};
 use parking_lot::Mutex;
 use protocol::keys::MESSAGE_LIMIT;
 use tokio::net::UnixListener;
 
-use super::{Caller, Connection, Keys, log};
+use super::{Caller, Connection, Keys};
 
 /// A message of 1 MiB, and what goes with it.
 const CALL_LIMIT: Size = Size::kib(1025);
@@ -51,7 +51,7 @@ pub async fn serve_callers(keys: &Arc<Keys>, listeners: Vec<UnixListener>) -> In
             let admitted = listener.accept().await.and_then(|(it, _)| admit(keys, &door, it));
             if let Err(error) = &admitted {
                 if !failing {
-                    log(format!("cannot take a connection: {error}"));
+                    log(format!("keyserver: cannot take a connection: {error}"));
                 }
                 // Without a descriptor to spare, `accept` would fail again at once.
                 tokio::time::sleep(Duration::from_millis(1)).await;

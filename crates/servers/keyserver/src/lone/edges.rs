@@ -8,6 +8,7 @@ use std::time::Duration;
 use channel::{AttestedPeer, Call, Credential, Nonce, Peer, Request, Response, Session, Stream};
 use clock::Time;
 use manifest::Role;
+use notation::log;
 use parking_lot::Mutex;
 use protocol::fleet::Challenge;
 use protocol::keyless::{CheckKeys, FRAME_LIMIT, Reattest, SignHandshake};
@@ -18,8 +19,8 @@ use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep};
 
+use super::Keys;
 use super::keys::Held;
-use super::{Keys, log};
 use crate::handshake;
 
 /// One edge's link.
@@ -64,7 +65,7 @@ pub async fn serve_edges(keys: &Arc<Keys>, listeners: Vec<TcpListener>) -> Infal
             });
             if let Err(error) = &admitted {
                 if !failing {
-                    log(format!("cannot take an edge's connection: {error}"));
+                    log(format!("keyserver: cannot take an edge's connection: {error}"));
                 }
                 sleep(ACCEPT_PAUSE).await;
             }

@@ -6,16 +6,17 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use clock::{Clock, Time};
+use notation::log;
 use parking_lot::RwLock;
 use protocol::keys::{
     Address, Input, KeyId, KeyType, Listed, Pass, Principal, Purpose, Refusal, Rules, Stub,
 };
 use secret::{Digest, Key, Secret, Signer, TlsKey};
 
+use super::Caller;
 use super::key_pair::KeyPair;
 use super::offload::{Accelerator, Offloaded};
 use super::store::{Open, Store};
-use super::{Caller, log};
 use crate::handshake;
 
 /// Any thread may use it. Signing takes place on the calling one.
@@ -274,7 +275,8 @@ pub(super) fn warn_of_overflow() {
     static WARNED: Once = Once::new();
     if vault::overflowed() {
         WARNED.call_once(|| {
-            log("secret memory is full, so some keys are in ordinary memory; raise `ulimit -l`");
+            log("keyserver: secret memory is full, so some keys are in ordinary memory; \
+                 raise `ulimit -l`");
         });
     }
 }

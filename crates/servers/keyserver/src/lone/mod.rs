@@ -19,9 +19,6 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::Display;
-use std::io::Write;
-
 pub use accept::{serve_callers, serve_one};
 pub use connection::{Caller, Connection};
 pub use edges::serve_edges;
@@ -52,8 +49,4 @@ pub fn discreetly<T>(work: impl FnOnce() -> T) -> T {
     let done = vault::within(work);
     vault::wipe_stack::<DEEP_STACK>();
     done
-}
-
-fn log(text: impl Display) {
-    let _ = std::io::stderr().write_all(format!("phoenix: keyserver: {text}\n").as_bytes());
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use notation::file::{self, Readers};
-use notation::{Format, FormatError, Size};
+use notation::{Format, FormatError, Size, log};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use protocol::keys::owner::{Sealing, Standing, Unlock, Wrapped};
 use protocol::keys::{Refusal, Rules};
@@ -20,7 +20,6 @@ use serde_bytes::ByteBuf;
 use site::SiteKey;
 
 use super::key_pair::KeyPair;
-use super::log;
 
 #[derive(Debug)]
 pub struct Store {
@@ -204,10 +203,11 @@ impl Open<'_> {
             let Record { key, rules } = self.decrypt(path, &read(path)?)??;
             Ok(take(key.0, rules)?)
         };
-        for path in files(self.folder, EXTENSION).inspect_err(|it| log(it)).unwrap_or_default() {
+        let found = files(self.folder, EXTENSION).inspect_err(|it| log(format!("keyserver: {it}")));
+        for path in found.unwrap_or_default() {
             if let Err(cause) = super::discreetly(|| load(&path)) {
                 log(format!(
-                    "{} is left out: {cause}",
+                    "keyserver: {} is left out: {cause}",
                     notation::printable(&path.to_string_lossy())
                 ));
             }

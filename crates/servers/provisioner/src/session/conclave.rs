@@ -7,6 +7,7 @@ use std::time::Duration;
 use channel::{AttestedPeer, AttestedStream, Call, Nonce, Peer, Proof, Request, Response, Session};
 use clock::Time;
 use manifest::Role;
+use notation::log;
 use parking_lot::Mutex;
 use protocol::FRAME_LIMIT;
 use protocol::feed::{Applied, Changes, Lease, Reader, Stake, Warn, Watch, Withheld};
@@ -17,9 +18,9 @@ use protocol::tenancy::Scope;
 use protocol::traffic::Report;
 use site::SiteId;
 
+use crate::Provisioner;
 use crate::fleet::Fleet;
 use crate::registry::Held;
-use crate::{Provisioner, log};
 
 /// The keyservers that are connected to this replica.
 #[derive(Debug, Default)]
@@ -164,7 +165,7 @@ impl Link<'_> {
         if !released.is_empty() {
             let noted =
                 provisioner.on_disk(move |this| Ok(this.logs.note_releases(&released, now)?));
-            noted.await.unwrap_or_else(log);
+            noted.await.unwrap_or_else(|cause| log(format!("provisioner: {cause}")));
         }
         Ok(changes)
     }

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use notation::log;
 use rustix::io::Errno;
 use socket2::{Domain, Protocol, Socket, Type};
 use startup::Destination;
@@ -96,7 +97,7 @@ impl Gate {
         let takes_v4 = address.is_ipv4() || !request.socket.only_v6()?;
         if address.is_ipv6() && address.ip().is_unspecified() && takes_v4 && lent.len() > 1 {
             let port = address.port();
-            crate::log(format_args!(
+            log(format_args!(
                 "the program takes port {port} on one socket, so `listen` can name only one address; \
                  [::] takes IPv4 too"
             ));

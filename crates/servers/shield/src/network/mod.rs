@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gate::{Gate, Way};
+use notation::log;
 use rustix::thread::UnshareFlags;
 use startup::{Destination, Guard, Name, Plan, Program, Wrapping};
 use tokio::runtime::{Builder, Handle};
@@ -106,7 +107,7 @@ impl Network {
     /// Answers a program's socket calls until its last process has ended.
     pub(crate) fn answer(&self, member: &Name, calls: OwnedFd) {
         let gate = self.gates[member].clone();
-        block_in(&self.inside, move || gate.answer(calls).unwrap_or_else(crate::log));
+        block_in(&self.inside, move || gate.answer(calls).unwrap_or_else(log));
     }
 
     /// Whether any program will hold a socket of the host's network.
@@ -122,7 +123,7 @@ impl Network {
         let mut silent = self.silent.subscribe();
         if timeout(SLOW_START, silent.wait_for(BTreeSet::is_empty)).await.is_err() {
             for port in self.silent.borrow().iter() {
-                crate::log(format_args!(
+                log(format_args!(
                     "no program listens on port {port} yet; check the port, and if it is passed \
                      through, that the program takes the family of the address in `listen`"
                 ));

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use notation::log;
 use startup::{Destination, Wrapping};
 use tee::Policy;
 use tokio::net::{TcpListener, TcpStream};
@@ -11,7 +12,6 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use super::{MOST_CONNECTIONS, PATIENCE, Relay, accept_each, join, reset, tune};
-use crate::log;
 
 struct Exit {
     relay: Arc<Relay>,

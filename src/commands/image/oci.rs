@@ -1,6 +1,6 @@
-//! What an image of unmodified programs holds.
+//! `phoenix image oci`: a container image of unmodified programs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use image::Cargo;
 use owner::OwnerKeys;
@@ -9,9 +9,30 @@ use toml::{Table, Value};
 
 use crate::commands::run::file::{ConclaveFile, STARTUP};
 use crate::failure::Failure;
+use crate::output::print;
 use crate::state::State;
 
-pub(super) fn cargo(path: &Path, state: &State, is_encrypted: bool) -> Result<Cargo, Failure> {
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    file: PathBuf,
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Leave the files readable, so that the image can take more layers before it is encrypted
+    #[arg(long)]
+    sign_only: bool,
+}
+
+pub(super) fn run(arguments: &Arguments, state: &State) -> Result<(), Failure> {
+    let Arguments { file, out, sign_only } = arguments;
+    let cargo = cargo(file, state, !sign_only)?;
+    let entry_point = [Cargo::PROGRAM, "run", Cargo::CONFIG, "--state", "/state"];
+    let digest = image::oci::write(&cargo.0, &entry_point, out)
+        .map_err(|error| Failure::new(format!("cannot write {}: {error}", out.display())))?;
+    print(digest);
+    Ok(())
+}
+
+fn cargo(path: &Path, state: &State, is_encrypted: bool) -> Result<Cargo, Failure> {
     let (file, owner, mut cargo) =
         (ConclaveFile::read(path)?, OwnerKeys::open(&state.home())?, Cargo::new()?);
     let key = Keys::derive(&owner.conclave_root(), &file.description.name).image;
