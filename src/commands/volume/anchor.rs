@@ -69,7 +69,7 @@ impl Depositor {
         let session = Session::open(&self.state.home(), &contact, &self.clock).await?;
         let policy = Policy { conclave: vec![self.conclave.clone()], ..contact.policy };
         let deposit = session.deposit_volume(&volume.to_string(), &policy, intent).await?;
-        Ok(Provisioner { addresses: contact.addresses, deposit, volume })
+        Ok(Provisioner { addresses: contact.addresses, deposit, volume, pushed: None })
     }
 }
 

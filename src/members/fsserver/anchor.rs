@@ -8,6 +8,7 @@ use disk::{Anchor, Error, Mark, VolumeId};
 use protocol::deposit::{DepositId, Drawer};
 use secret::Key;
 use serde::{Deserialize, Serialize};
+use startup::Deposited;
 use tokio::runtime::Handle;
 
 use crate::failure::Failure;
@@ -19,11 +20,13 @@ pub(crate) struct Provisioner {
     pub(crate) deposit: DepositId,
     /// The id for a volume that is being made.
     pub(crate) volume: VolumeId,
+    /// For a conclave's volume: what its startup configuration says of the deposit.
+    pub(crate) pushed: Option<Deposited>,
 }
 
 /// Its calls block, so none may be made on the runtime's own thread.
 #[derive(Debug)]
-pub(crate) struct RemoteAnchor {
+pub(super) struct RemoteAnchor {
     runtime: Handle,
     drawer: Drawer,
     key: Key,
@@ -33,11 +36,14 @@ pub(crate) struct RemoteAnchor {
 }
 
 impl RemoteAnchor {
-    pub(crate) fn open(member: &Member, at: &Provisioner) -> Result<Self, Failure> {
+    pub(super) fn open(member: &Member, at: &Provisioner) -> Result<Self, Failure> {
         let (runtime, clock) = (Handle::current(), crate::members::time::clock(member)?);
         let draw = Drawer::open(at.deposit, &at.addresses, Arc::new(member.clone()), &clock);
         let (drawer, secret, anchored) = runtime.block_on(draw)?;
         let key = Key::try_from(secret).or(Err(Failure::new("the deposit is not a volume's")))?;
+        if at.pushed.as_ref().is_some_and(|pushed| !pushed.opens(&key)) {
+            return Err(Failure::new("the startup configuration is not from the volume's owner"));
+        }
         let mark = anchored.mark.map(|mark| Mark::decode(&mark)).transpose()?;
         Ok(Self { runtime, drawer, key, mark, accepts: anchored.accepts })
     }

@@ -7,7 +7,7 @@ pub(crate) mod orders;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub(crate) use anchor::{Provisioner, RemoteAnchor};
+pub(crate) use anchor::Provisioner;
 use channel::{Call, LocalStream, Request, Response};
 use conclave::Member;
 use fsserver::{FileSystem, Mounted, Owner, Volume};

@@ -1,9 +1,10 @@
 //! From a folder on the host, and what the state folder knows of it, to an open disk.
 
-use std::io;
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use conclave::Member;
 use disk::{Anchor, Disk, FolderAnchor, HostFile, Label, Options, Protection};
@@ -29,7 +30,7 @@ const RESIDENT: Format = Format::new("record of a volume's place", 1);
 
 impl Open {
     /// Also gives the protection of what is in the folder, which an ephemeral disk does not show.
-    pub(super) fn disk(&self, member: &Member) -> Result<(Disk, Protection), Failure> {
+    pub(crate) fn disk(&self, member: &Member) -> Result<(Disk, Protection), Failure> {
         let (folder, options) = (Path::new(&self.folder), Options::default());
         let host = match self.purpose {
             Purpose::Create { blocks, protection } => {
@@ -37,8 +38,17 @@ impl Open {
                     (HostFile::create(folder, self.io)?, Label::new(protection));
                 label.id = self.provisioner.as_ref().map_or(label.id, |it| it.volume);
                 let anchor = self.anchor(member, &label)?;
-                let disk = Disk::create(Box::new(host), anchor, label, blocks, &options)?;
+                let disk = match Disk::create(Box::new(host), anchor, label, blocks, &options) {
+                    Err(disk::Error::Exists) if self.is_pushed() => Err(Failure::new(
+                        "it is missing from the state folder; put it back, or have its owner start it \
+                         anew with `phoenix conclave push --accept`",
+                    )),
+                    made => Ok(made?),
+                }?;
                 return self.remember(Resident::Volume(label)).map(|()| (disk, protection));
+            }
+            Purpose::Keep { blocks, protection } if !folder.exists() => {
+                return self.begin(member, Purpose::Create { blocks, protection });
             }
             Purpose::Draft { blocks } => {
                 let scratch = Box::new(HostFile::scratch(folder, self.io)?);
@@ -47,6 +57,10 @@ impl Open {
             _ => await_release(|| HostFile::open_read_only(folder, self.io))?,
         };
         let (label, expected) = (Label::read(&host)?, self.recall()?);
+        if matches!(self.purpose, Purpose::Keep { protection, .. } if protection != label.protection)
+        {
+            return Err(Failure::new("it was made with another `protection`, which cannot change"));
+        }
         let is_accepted = self.purpose == Purpose::Accept;
         let found = match (self.root, expected, label.protection == Protection::Verity) {
             (Some(root), ..) => Resident::Image(root),
@@ -71,9 +85,11 @@ impl Open {
             }
             _ => {
                 drop(host);
-                let open = if is_accepted { Disk::accept } else { Disk::open };
                 let host = await_release(|| HostFile::open(folder, self.io))?;
-                open(Box::new(host), self.anchor(member, &label)?, &options)?
+                let anchor = self.anchor(member, &label)?;
+                let accepts = is_accepted || (self.is_pushed() && anchor.may_accept());
+                let open = if accepts { Disk::accept } else { Disk::open };
+                open(Box::new(host), anchor, &options)?
             }
         };
         if expected.is_none() || is_accepted {
@@ -91,11 +107,41 @@ impl Open {
         self.remember(Resident::Image(root)).map(|()| root)
     }
 
+    /// Makes the volume under another name, so that a crash leaves none that is half made.
+    fn begin(&self, member: &Member, create: Purpose) -> Result<(Disk, Protection), Failure> {
+        let (folder, mut hidden) = (Path::new(&self.folder), OsString::from("."));
+        hidden.extend(folder.file_name());
+        let early = Self { folder: folder.with_file_name(hidden).into(), ..self.clone() };
+        let left = Path::new(&early.folder).exists().then(|| early.disk(member).ok()).flatten();
+        let made = match left {
+            Some(left) => left,
+            None => {
+                _ = fs::remove_dir_all(&early.folder);
+                Self { purpose: create, ..early.clone() }.disk(member)?
+            }
+        };
+        if let Some(resident) = early.recall()? {
+            self.remember(resident)?;
+            fs::remove_file(early.place())?;
+        }
+        fs::rename(&early.folder, folder)?;
+        fs::File::open(folder.parent().unwrap_or(folder))?.sync_all()?;
+        Ok(made)
+    }
+
+    /// Then its deposit says which volume belongs here, and its owner's push what is accepted.
+    fn is_pushed(&self) -> bool {
+        self.provisioner.as_ref().is_some_and(|at| at.pushed.is_some())
+    }
+
     fn anchor(&self, member: &Member, label: &Label) -> Result<Box<dyn Anchor>, Failure> {
+        let state = Path::new(&self.state);
+        if self.is_pushed() && FolderAnchor::exists(state, label.id) {
+            return Err(Failure::new("it was made with no provisioner; use another --state"));
+        }
         if let Some(provisioner) = &self.provisioner {
             return Ok(Box::new(RemoteAnchor::open(member, provisioner)?));
         }
-        let state = Path::new(&self.state);
         Ok(Box::new(match self.purpose {
             Purpose::Create { .. } => FolderAnchor::create(state, label.id)?,
             _ => FolderAnchor::open(state, label.id)?,
@@ -103,10 +149,16 @@ impl Open {
     }
 
     fn remember(&self, resident: Resident) -> Result<(), Failure> {
+        if self.is_pushed() {
+            return Ok(());
+        }
         Ok(file::replace(&self.place(), &RESIDENT.encode(&resident), file::Readers::User)?)
     }
 
     fn recall(&self) -> Result<Option<Resident>, Failure> {
+        if self.is_pushed() {
+            return Ok(None);
+        }
         match file::read(&self.place(), Size::kib(1)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             read => Ok(Some(RESIDENT.decode(&read?)?)),

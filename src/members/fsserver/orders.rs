@@ -37,6 +37,11 @@ pub(crate) enum Purpose {
     Draft {
         blocks: u64,
     },
+    /// For writing, and made if the folder is not there.
+    Keep {
+        blocks: u64,
+        protection: Protection,
+    },
     Read,
     Write,
     Accept,

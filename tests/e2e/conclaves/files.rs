@@ -37,6 +37,29 @@ fn each_path_is_protected_by_its_longest_prefix_and_all_else_is_read_only_or_in_
 }
 
 #[test]
+fn a_volume_in_anothers_place_is_refused_until_it_is_accepted_and_a_removed_one_starts_anew() {
+    let Some(setup) = stage() else { return };
+    let file = script("app", "cat /a/name 2>/dev/null; echo a >/a/name; echo b >/b/name")
+        + "volumes = ['a', 'b']\n"
+        + &volume("a", "/a", "vericrypt")
+        + &volume("b", "/b", "vericrypt");
+    assert_eq!(finish(&setup, &file, "app").success(), "");
+    let [a, b] = ["state/data/a", "state/data/b"].map(|folder| setup.path(folder));
+    fs::remove_dir_all(&a).and_then(|()| fs::rename(&b, &a)).unwrap();
+    assert_contains(&setup.run(&RUN).failure(1), "another volume has taken the place");
+    setup.run(&["volume", "accept", "state/data/a", "--state", "state"]).success();
+    assert_eq!(finish(&setup, &file, "app").success(), "b\n");
+    // Earlier builds kept no record of a volume's place.
+    let mut records = files_under(&setup.path("state/volumes"));
+    records.retain(|path| path.extension().is_some_and(|it| it == "place"));
+    assert_eq!(records.len(), 2);
+    records.iter().for_each(|record| fs::remove_file(record).unwrap());
+    assert_eq!(finish(&setup, &file, "app").success(), "a\n");
+    let changed = setup.write("conclave.toml", file.replace("vericrypt", "crypt")).run(&RUN);
+    assert_contains(&changed.failure(1), "another `protection`");
+}
+
+#[test]
 fn root_in_a_conclave_cannot_undo_its_mounts_or_see_the_host_or_another_members_files() {
     let Some(setup) = stage() else { return };
     let lines = format!(

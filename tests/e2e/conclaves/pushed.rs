@@ -106,7 +106,11 @@ fn the_same_programs_under_another_owners_plan_do_not_open_a_volume() {
     setup.write("conclave.toml", heading(&fleet) + &file);
     setup.write("accepted.toml", fleet.run("state", "run conclave.toml --print-policy").success());
     let start = |id: &str| fleet.run("state", &format!("run conclave.toml --id {}", id.trim()));
-    start(&fleet.run("alice", "conclave push conclave.toml").success()).success();
+    let pushed = fleet.run("alice", "conclave push conclave.toml").success();
+    setup.write("alone.toml", &file).run(&["run", "alone.toml", "--state", "state"]).success();
+    assert_contains(&start(&pushed).failure(1), "made with no provisioner");
+    fs::remove_dir_all(setup.path("state/data")).unwrap();
+    start(&pushed).success();
 
     let read = |name| ConfigFile::read(&setup.path(name)).unwrap();
     let mut policy: tee::Policy = read("accepted.toml").parse().unwrap();
