@@ -31,7 +31,7 @@ use etcd::Etcd;
 pub use etcd::EtcdSettings;
 use fleet::Fleet;
 use logs::Logs;
-use notation::log;
+use notation::{Domain, log};
 use parking_lot::Mutex;
 use protocol::feed::Board;
 pub use registry::RegistryError;
@@ -41,7 +41,7 @@ use rustix::process::{Resource, getrlimit};
 use secret::{Key, PublicKey};
 use serde::{Deserialize, Serialize};
 use session::Conclaves;
-use site::SiteId;
+use site::{Site, SiteId};
 use store::Position;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -182,6 +182,11 @@ impl Provisioner {
             }
             Err(_) => {}
         }
+    }
+
+    /// The first domain of the site that its owner may not serve.
+    fn ungranted<'a>(&self, fleet: &Fleet, site: &'a Site) -> Option<&'a Domain> {
+        fleet.ungranted(site).filter(|_| !self.settings.owners.contains(&site.owner))
     }
 
     /// Catches up with the other replicas, their keys included, so that a push builds on one state.

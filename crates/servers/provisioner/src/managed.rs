@@ -63,17 +63,25 @@ impl Provisioner {
         }
     }
 
-    /// Each site that has business of its own, and each with the group that has some.
-    fn due(&self) -> Vec<(Lease<Held>, Option<Arc<Shared>>)> {
-        let (now, mut due) = (self.clock.now(), Vec::new());
+    /// Each site that has business of its own, and each with the group that has some. No edge
+    /// answers for a site that has lost its grant, so its orders would only use up the CA's limits.
+    pub(crate) fn due(&self) -> Vec<(Lease<Held>, Option<Arc<Shared>>)> {
+        let (now, fleet, mut due) = (self.clock.now(), self.fleet.borrow().clone(), Vec::new());
         self.board.look(|all| {
             for lease in all.values().filter(|lease| now < lease.end) {
                 let held = &lease.secrets;
-                if held.managed.is_due_for(&held.applicant(&lease.site, now), now) {
+                let may_call = |record: &Managed| {
+                    self.ungranted(&fleet, &lease.site).is_none() || record.is_revoking(now)
+                };
+                if held.managed.is_due_for(&held.applicant(&lease.site, now), now)
+                    && may_call(&held.managed)
+                {
                     due.push((lease.clone(), None));
                 }
                 let shared = held.share.group.iter().filter(|it| {
-                    !it.group.has_expired(now) && it.record.is_due(it.group.site(), now)
+                    !it.group.has_expired(now)
+                        && it.record.is_due(it.group.site(), now)
+                        && may_call(&it.record)
                 });
                 due.extend(shared.map(|shared| (lease.clone(), Some(shared.clone()))));
             }

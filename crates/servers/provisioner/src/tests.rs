@@ -16,6 +16,7 @@ use protocol::provisioner::{
     SiteState, dial,
 };
 use secret::{Digest, Signer};
+use site::acme::{Acme, ChallengeKind};
 use site::{File, OriginUrl, Site, SiteKey};
 use tee::{Policy, Rule, Sim};
 use tokio::task::JoinHandle;
@@ -247,6 +248,39 @@ async fn only_an_audit_with_fresh_evidence_renews_a_lease_and_never_past_the_sit
         let renewed = next(&keyserver, &mut mirror).await;
         assert_eq!(renewed.iter().find(|it| it.site.id() == site.0.id()).unwrap().end, NOW + end);
     }
+}
+
+#[tokio::test]
+async fn nothing_is_ordered_for_a_site_that_has_lost_its_grant() {
+    let (clock, advance) = Clock::manual(NOW);
+    let mut world = World::start(clock).await;
+    let mut site = world.site(0, "a.test");
+    let acme = Acme {
+        directory: format!("https://{}/dir", world.address()),
+        ca: Vec::new(),
+        account: "default".into(),
+        contact: Vec::new(),
+        binding_id: None,
+        profile: None,
+        challenges: vec![ChallengeKind::Http],
+        dns: None,
+        shared: Default::default(),
+    };
+    let keys = site::acme::Keys::new(&acme, Key::generate(), Default::default());
+    site.0.content.acme = Some(acme);
+    let mut push = world.push(0, &site);
+    push.sites[0].acme = Some(keys);
+    world.as_owner(0, &push).await.unwrap();
+    world.stop().await;
+    // Past the wait after an attempt, if one was made.
+    advance(Duration::from_secs(300));
+    let due = |owners| {
+        let settings = Settings { owners, ..Settings::default() };
+        let attester = world.attester(Role::Provisioner, "good");
+        let (key, clock) = (Some(world.root.derive("first", &[])), world.clock.clone());
+        Provisioner::open(settings, world.folder.path(), attester, key, clock).unwrap().due().len()
+    };
+    assert_eq!((due(Vec::new()), due(vec![world.owners[0].public_key()])), (0, 1));
 }
 
 #[tokio::test]

@@ -102,6 +102,11 @@ impl Record {
         !self.valid(now).is_empty()
     }
 
+    /// Whether an unexpired certificate is still to be revoked.
+    pub fn is_revoking(&self, now: Time) -> bool {
+        self.revoking.iter().any(|old| now < end_of(&old.leaf))
+    }
+
     /// The present one first.
     pub(crate) fn valid(&self, now: Time) -> Vec<Issued> {
         let current = self.current.as_ref().map(Current::issued);
@@ -172,7 +177,7 @@ impl Record {
     /// In reserve, a certificate is ordered only in place of one that leaked.
     fn task_of(&self, site: &Site, in_reserve: bool, now: Time) -> Option<Task> {
         let task = self.task(site, now)?;
-        if !in_reserve || self.revoking.iter().any(|old| now < end_of(&old.leaf)) {
+        if !in_reserve || self.is_revoking(now) {
             return Some(task);
         }
         let both = self.account.as_ref().zip(site.content.acme.as_ref());

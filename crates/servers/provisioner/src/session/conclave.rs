@@ -240,9 +240,7 @@ impl Standing {
         {
             return Err(Withheld::Elsewhere);
         }
-        if let Some(domain) =
-            fleet.ungranted(site).filter(|_| !provisioner.settings.owners.contains(&site.owner))
-        {
+        if let Some(domain) = provisioner.ungranted(&fleet, site) {
             return Err(Withheld::Because(format!("the operator no longer grants you {domain}")));
         }
         let now = provisioner.clock.now();

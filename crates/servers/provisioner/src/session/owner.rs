@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use channel::{Call, Request, Response};
-use notation::{Domain, log};
+use notation::Domain;
 use protocol::deposit::{ListDeposits, Put};
 use protocol::feed::{Lease, Problem};
 use protocol::provisioner::{
@@ -152,7 +152,8 @@ async fn read_log(
     ReadLog { site, kind, from, wait }: ReadLog,
 ) -> Result<LogPage, String> {
     owned(provisioner, owner, site)?;
-    let (log, mut appended) = (logs::name(site, kind), provisioner.logs.appended.subscribe());
+    let (log, mut appended) =
+        (crate::logs::name(site, kind), provisioner.logs.appended.subscribe());
     let deadline = tokio::time::Instant::now() + ReadLog::PATIENCE;
     loop {
         let page = provisioner.on_disk(move |this| Ok(this.logs.read(log, from)?)).await?;
