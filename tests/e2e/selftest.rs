@@ -49,6 +49,19 @@ fn under_sim_it_passes_and_says_that_this_is_no_protection() {
 }
 
 #[test]
+fn it_takes_a_provisioners_platform_and_does_not_pass_for_want_of_a_tee() {
+    let setup = Setup::new();
+    setup.write("p.toml", "provisioner.platform = { kind = 'tpm', device = 'tpm.sock' }");
+    assert_contains(&setup.run(&["doctor", "p.toml", "--selftest"]).failure(1), "tpm fails");
+    // With a TEE, this machine cannot show the rest.
+    if platform::Settings::default().for_one_machine() == tee::PlatformKind::Sim {
+        assert_contains(&setup.run(&["doctor", "--selftest"]).failure(1), "no TEE was found");
+        let (report, steps) = report(&setup, "phoenix-selftest.json");
+        assert!(steps == STEPS && report["selftest"]["passed"] == false, "{report}");
+    }
+}
+
+#[test]
 fn each_command_but_the_internal_ones_has_a_man_page() {
     let setup = Setup::new();
     setup.run(&["manual", "--out", "man1"]).success();

@@ -3,18 +3,18 @@
 
 mod selftest;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clock::Clock;
 use manifest::Manifest;
 use notation::file::{self, Readers};
-use platform::{Choice, Offer};
+use platform::{Choice, Offer, Settings};
 use secret::Key;
 use selftest::Selftest;
 use serde::Serialize;
 use tee::PlatformKind;
 
-use crate::config::Config;
+use crate::config::{Config, Tables};
 use crate::failure::Failure;
 use crate::output::{log, print, print_json};
 
@@ -55,8 +55,7 @@ const UNTRIED: &str = "the drivers for sgx, tdx and snp have run only against mo
     for tpm only against swtpm; the verifiers for sgx, tdx and snp have run on evidence from real hardware";
 
 pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let config = arguments.file.map(|file| Config::read(&file, true, Clock::host().now()));
-    let settings = config.transpose()?.unwrap_or_default().edge.platform;
+    let settings = arguments.file.as_deref().map(wanted).transpose()?.unwrap_or_default();
     let platform = settings.for_one_machine();
     let mut checks: Vec<_> = platform::offers().into_iter().map(Check::of_offer).collect();
     let (landlock, seccomp) = conclave::sandbox_support();
@@ -94,6 +93,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
         notes.append(&mut test.warnings);
         test.passed &= failure.is_none();
         failure = (!test.passed).then(|| Failure::new(format!("{platform} fails the self-test")));
+        // A script that asks whether the TEE works must not hear yes because none was found.
+        if platform == PlatformKind::Sim && settings.for_fleet() != Ok(platform) {
+            test.passed = false;
+            failure = Some(Failure::new(
+                "no TEE was found, so only sim was tested; for a TPM or sim, name it as `platform` \
+                 in a file",
+            ));
+        }
     }
     notes.push(UNTRIED.into());
 
@@ -114,6 +121,18 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), Failure> {
         log(format!("the report is in {path}; it holds no secret, but names this hardware"));
     }
     failure.map_or(Ok(()), Err)
+}
+
+/// The edge's platform, or the provisioner's if only that is set.
+fn wanted(path: &Path) -> Result<Settings, Failure> {
+    let edges = Config::read(path, true, Clock::host().now())?.edge.platform;
+    match Tables::read(path)? {
+        (file, Tables { provisioner: Some(mut table), .. }) if edges == Settings::default() => {
+            table.platform.resolve(&file);
+            Ok(table.platform)
+        }
+        _ => Ok(edges),
+    }
 }
 
 impl Check {
