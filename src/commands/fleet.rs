@@ -1,6 +1,7 @@
 //! `phoenix fleet`: the operator's commands. They use the key and the provisioner that `owner init`
 //! left in the state folder, and the provisioner must name that key as its `operator_key`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use notation::{ConfigFile, Domain, printable};
@@ -35,6 +36,7 @@ enum Command {
     Admit {
         /// The id that `owner init` printed
         owner: PublicKey,
+        /// A domain to grant; may be repeated. For an owner with no sites, give `--sites 0` instead
         #[arg(long, value_name = "NAME", required_unless_present_any = ["remove", "label", "sites"])]
         domain: Vec<Domain>,
         /// Place the owner's sites only on edges with one of these labels
@@ -185,7 +187,13 @@ async fn check_upgrade(link: &Link, path: &Path, json: bool) -> Result<(), Failu
 }
 
 async fn status(link: &Link, json: bool) -> Result<(), Failure> {
-    let views = link.call_all(&Survey).await?;
+    let (links, silent) = link.roll_call().await?;
+    let views = Link::call_each(&links, &Survey).await?;
+    // Each replica has keys of its own, so an upgrade can leave a site locked on only some.
+    let mut locked = BTreeMap::new();
+    for site in views.iter().flat_map(|view| &view.sites).filter(|site| site.summary.is_none()) {
+        *locked.entry((site.id, site.owner)).or_insert(0) += 1;
+    }
     let (replicas, cut_off) = (views.len(), views.iter().filter(|view| !view.current).count());
     let Some(fleet) = views.into_iter().reduce(FleetStatus::merge) else { return Ok(()) };
     if json {
@@ -200,8 +208,15 @@ async fn status(link: &Link, json: bool) -> Result<(), Failure> {
             site["traffic"] = json!(fleet.traffic.get(&it.id).copied().unwrap_or_default());
             site
         };
+        let silent =
+            silent.iter().map(|(at, cause)| json!({ "address": at, "cause": cause.to_string() }));
+        let locked = locked
+            .iter()
+            .map(|((id, owner), on)| json!({ "id": id, "owner": owner, "replicas": on }));
         return print_json(&json!({
             "replicas": replicas,
+            "replicas_silent": silent.collect::<Vec<_>>(),
+            "locked": locked.collect::<Vec<_>>(),
             "replicas_cut_off": cut_off,
             "edges": fleet.edges.iter().map(edge).collect::<Vec<_>>(),
             "owners": fleet.owners,
@@ -212,6 +227,7 @@ async fn status(link: &Link, json: bool) -> Result<(), Failure> {
     let line =
         |label: &str, text: String| print(format!("{label:<10}{}", printable(text.trim_end())));
     line("replicas", format!("{replicas} answered, {cut_off} cut off from the store"));
+    silent.iter().for_each(|(address, cause)| line("silent", format!("{address}: {cause}")));
     for it in &fleet.edges {
         let (edge, state) = (&it.edge, it.state());
         let (hardware, labels) = (edge.hardware.as_deref().unwrap_or("-"), edge.labels.join(","));
@@ -235,8 +251,12 @@ async fn status(link: &Link, json: bool) -> Result<(), Failure> {
             ),
         );
     }
-    for site in fleet.sites.iter().filter(|site| site.summary.is_none()) {
-        line("locked", format!("site {} waits for a push by {}", site.id, site.owner));
+    for ((site, owner), on) in locked {
+        let text = match on == replicas {
+            true => format!("site {site} waits for a push by {owner}"),
+            false => format!("site {site} of {owner}, on {on} of {replicas} replicas"),
+        };
+        line("locked", text);
     }
     fleet.revocations.iter().for_each(|revocation| line("revoked", revocation.to_string()));
     Ok(())

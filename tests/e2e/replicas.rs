@@ -52,6 +52,13 @@ fn a_fleet_rolls_to_a_new_build_and_back_with_one_owner_absent() {
             replicas.push(fleet.provisioner_of(build, n));
             fleet.await_healthy(&replicas[1]);
             fleet.await_open(n, open);
+            // Whichever replica the operator dials.
+            eventually("bob's site to show as locked on each new build", || {
+                let locked = &fleet.json("operator", "fleet status")["locked"];
+                let on_new = if open == 1 { n + 1 } else { 1 - n };
+                let is_shown = locked[0]["owner"] == bob && locked[0]["replicas"] == on_new;
+                (is_shown || on_new == 0).then_some(())
+            });
         }
         assert_eq!(there.finish(), [""; 0]);
         rolled.stop();
@@ -127,6 +134,8 @@ fn a_move_to_etcd_keeps_everything_and_so_does_the_loss_of_a_replica_or_of_etcd(
 
     // A push to a replica that has lost everything, while the other lives, makes no second state.
     second.kill();
+    let silent = format!("silent    {}: ", fleet.replica(1));
+    assert_contains(&fleet.run("operator", "fleet status").success(), &silent);
     fleet.destroy("provisioner1/provisioner");
     let second = fleet.provisioner(1);
     let only = format!("owner init --policy policy.toml --provisioner {}", fleet.replica(1));

@@ -1,5 +1,6 @@
 //! A channel to a provisioner that a policy accepts, for an owner, a purge key or the operator.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use channel::{Admitted, Call, CallError, Client, Credential};
@@ -67,29 +68,41 @@ impl Link {
 
     /// A link to each replica that can be reached, this one first. Each knows only its own edges.
     pub async fn replicas(&self) -> Result<Vec<Self>, LinkError> {
+        Ok(self.roll_call().await?.0)
+    }
+
+    /// The same, and why each other address gave no link.
+    pub async fn roll_call(&self) -> Result<(Vec<Self>, Vec<(SocketAddr, LinkError)>), LinkError> {
         let mut addresses = [self.call(&Peers).await?, self.contact.addresses.clone()].concat();
         addresses.sort();
         addresses.dedup();
-        let mut all = vec![self.clone()];
+        let (mut all, mut silent) = (vec![self.clone()], Vec::new());
         if addresses.len() > 1 {
             let open = async |&address: &_| {
                 let contact = Contact { addresses: vec![address], ..self.contact.clone() };
-                Self::open(&self.key, &contact, &self.clock).await
+                Self::open(&self.key, &contact, &self.clock).await.map_err(|cause| (address, cause))
             };
-            for link in
-                join_all(addresses.iter().take(MAX_REPLICAS).map(&open)).await.into_iter().flatten()
-            {
-                if all.iter().all(|known| known.identity() != link.identity()) {
-                    all.push(link);
+            for opened in join_all(addresses.iter().take(MAX_REPLICAS).map(&open)).await {
+                match opened {
+                    Ok(link) if all.iter().any(|known| known.identity() == link.identity()) => {}
+                    Ok(link) => all.push(link),
+                    Err(failure) => silent.push(failure),
                 }
             }
         }
-        Ok(all)
+        Ok((all, silent))
     }
 
     /// The replies of all replicas that give one. It fails only if this one's call does.
     pub async fn call_all<C: Call>(&self, call: &C) -> Result<Vec<C::Reply>, LinkError> {
-        let replicas = self.replicas().await?;
+        Self::call_each(&self.replicas().await?, call).await
+    }
+
+    /// The replies of those of `replicas` that give one. It fails only if the first one's call does.
+    pub async fn call_each<C: Call>(
+        replicas: &[Self],
+        call: &C,
+    ) -> Result<Vec<C::Reply>, LinkError> {
         let mut replies = join_all(replicas.iter().map(|link| link.call(call))).await.into_iter();
         let own = replies.next().transpose()?;
         Ok(own.into_iter().chain(replies.flatten()).collect())
