@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use boot::{Address, ConfigDisk, Network, Role};
 use notation::{ConfigError, ConfigFile, file};
+use protocol::fleet::word;
 
 use crate::commands::run::file::ConclaveFile;
 use crate::config::Tables;
@@ -39,8 +40,13 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
             Tables { provisioner: Some(table), .. } => {
                 table.operator_key.is_none().then_some("[provisioner] needs `operator_key`")
             }
-            Tables { edge, .. } => (edge.provisioners.is_none() || edge.join_token.is_none())
-                .then_some("[edge] needs `provisioners` and a `join_token`"),
+            Tables { edge, .. } => {
+                for text in edge.name.iter().chain(edge.labels.iter()) {
+                    word(text).map_err(|cause| ConfigError::in_file(&path, cause))?;
+                }
+                (edge.provisioners.is_none() || edge.join_token.is_none())
+                    .then_some("[edge] needs `provisioners` and a `join_token`")
+            }
         },
     };
     if let Some(cause) = lacking {

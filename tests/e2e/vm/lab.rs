@@ -163,11 +163,14 @@ impl Vm {
     }
 
     /// Presses the power button, and expects a clean end. Before that it raises an interrupt, of
-    /// which the kernel must say nothing.
+    /// which the kernel must say nothing, and types SysRq's key for a reboot.
     pub fn power_off(mut self) {
         let monitor = UnixStream::connect(self.qemu.setup.path(&format!("{}.monitor", self.name)));
-        monitor.as_ref().unwrap().write_all(b"nmi\nsystem_powerdown\n").unwrap();
+        let orders = b"nmi\nsendkey alt-sysrq-b\nsystem_powerdown\n";
+        monitor.as_ref().unwrap().write_all(orders).unwrap();
         assert_eq!(self.line_after(" ended with status "), "0; powering off");
+        let switches = "modules_disabled=1 kexec_load_disabled=1 sysrq=0 printk=0";
+        assert_eq!(self.line_after("phoenix: the kernel has "), switches);
         assert_eq!(self.qemu.wait().code(), Some(0));
         assert!(
             !["panicked", "cannot load", "NMI "].iter().any(|words| self.console().contains(words))

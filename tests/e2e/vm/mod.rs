@@ -222,3 +222,11 @@ fn debians_firmware_is_refused_for_tdx_and_snp_because_it_would_leave_the_kernel
     assert_contains(&refusal, "tdx: it would leave the kernel unmeasured");
     assert_eq!(files_under(&setup.path("")), [setup.path("edge.toml")]);
 }
+
+#[test]
+fn a_name_that_the_edge_would_refuse_costs_no_boot() {
+    let setup = Setup::new();
+    setup.write("edge.toml", "edge.name = 'a b'");
+    let refusal = setup.run(&["image", "config", "edge.toml", "--out", "disk"]).failure(2);
+    assert_contains(&refusal, "is not a name or a label");
+}

@@ -71,7 +71,9 @@ pub(crate) fn load_modules() -> io::Result<()> {
     Ok(())
 }
 
+/// Nobody can log in to look, so it logs what the kernel then says.
 pub(crate) fn lock_down() -> io::Result<()> {
+    let mut shown = Vec::new();
     for (name, value) in [
         ("modules_disabled", "1"),
         ("kexec_load_disabled", "1"),
@@ -84,8 +86,11 @@ pub(crate) fn lock_down() -> io::Result<()> {
         let path = format!("/proc/sys/kernel/{name}");
         if fs::exists(&path)? {
             fs::write(&path, value).map_err(context(format!("set kernel.{name}")))?;
+            let values = fs::read_to_string(&path)?;
+            shown.push(format!("{name}={}", values.split_whitespace().next().unwrap_or_default()));
         }
     }
+    log(format!("the kernel has {}", shown.join(" ")));
     Ok(())
 }
 

@@ -39,9 +39,10 @@ pub struct Unfit(String);
 
 impl Image {
     /// The host can raise the interrupt of 32-bit system calls, and can choose the boot loader's seed.
+    /// It can offer an ACPI store for errors, to which a panic would write the log, registers and all.
     /// A busy host fails the kernel's test of its timer.
     pub const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 oops=panic nohibernate no_timer_check \
-        ia32_emulation=0 random.trust_cpu=1 random.trust_bootloader=0";
+        ia32_emulation=0 random.trust_cpu=1 random.trust_bootloader=0 pstore.backend=none";
     /// A script that starts it on each platform.
     pub const QEMU: &str = include_str!("qemu.sh");
 

@@ -111,6 +111,9 @@ pub(super) fn run(arguments: &Arguments, state: &State) -> Result<(), Failure> {
     write(&arguments.out, &files).map_err(|e| Failure::new(format!("cannot write {out}: {e}")))?;
     print(format!("wrote the {role}'s image to {out}"));
     PLATFORMS.into_iter().for_each(|it| print(format!("{it}: {}", outcome(&prediction, it))));
+    if prediction.refusal(PlatformKind::Snp).is_none() {
+        log("on snp, use OVMF from 2025 or later: an older one may boot on after a wrong hash");
+    }
     Ok(())
 }
 
@@ -157,8 +160,11 @@ fn seen(path: &Path) -> Result<Claims, Failure> {
     let bytes = read(path)?;
     let text = decode_text(&bytes);
     let logged = text.rsplit_once(EVIDENCE).and_then(|(_, rest)| rest.lines().next());
-    let evidence = Evidence::from_file(logged.map_or(&bytes, str::as_bytes));
-    evidence.and_then(|it| it.verify(Clock::host().now())).map_err(fault_in(path))
+    let evidence = Evidence::from_file(logged.map_or(&bytes, str::as_bytes)).map_err(|cause| {
+        let no_log = format!("it has no line that starts `{}`, and ", EVIDENCE.trim_end());
+        fault_in(path)(format!("{}{cause}", if logged.is_some() { "" } else { &no_log }))
+    })?;
+    evidence.verify(Clock::host().now()).map_err(fault_in(path))
 }
 
 fn release_key(state: &State) -> Result<Signer, Failure> {
