@@ -17,6 +17,8 @@ pub(crate) struct Config {
     pub(crate) edge: edge::Settings,
     pub(crate) time: Option<roughtime::Table>,
     pub(crate) sites: Vec<Draft>,
+    /// The commands other than `up` that it has a table for.
+    pub(crate) servers: Vec<&'static str>,
 }
 
 #[derive(Deserialize)]
@@ -66,6 +68,12 @@ impl Config {
     ) -> Result<Self, E> {
         let (file, Tables { edge, keyserver, provisioner, router, time, site }) =
             Tables::read(path)?;
+        let servers = [
+            edge.provisioners.as_ref().map(|_| "edge"),
+            keyserver.as_ref().map(|_| "keyserver"),
+            provisioner.as_ref().map(|_| "provisioner"),
+            router.as_ref().map(|_| "router"),
+        ];
         keyserver.map(|table| table.check(&file)).transpose()?;
         router.map(|table| table.settings(&file)).transpose()?;
         provisioner.map(|table| table.settings(&file)).transpose()?;
@@ -78,7 +86,7 @@ impl Config {
         let warnings =
             sites.iter().flat_map(|site| &site.warnings).filter(|text| shown.insert(*text));
         warnings.for_each(|text| crate::output::log(format!("warning: {text}")));
-        Ok(Self { edge, time, sites })
+        Ok(Self { edge, time, sites, servers: servers.into_iter().flatten().collect() })
     }
 }
 

@@ -56,6 +56,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<(), Failure> {
     if arguments.json {
         return print_json(&report);
     }
+    if report.sites.is_empty() && !config.servers.is_empty() {
+        config.servers.iter().for_each(|name| print(format!("ok: [{name}], for `phoenix {name}`")));
+        return Ok(());
+    }
     let or = |texts: &[String], none: &str| match texts {
         [] => none.to_owned(),
         texts => texts.join(", "),

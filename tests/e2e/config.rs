@@ -51,6 +51,8 @@ fn check_accepts_a_good_file_and_touches_neither_the_origin_nor_the_disk() {
     setup.write_config(&site("a.test", &origin)).run(&["check", "phoenix.toml"]).success();
     assert_eq!(origin.connections(), 0);
     assert_eq!(std::fs::read_dir(setup.path("")).unwrap().count(), 1);
+    let checked = setup.write("p.toml", "[provisioner]").run(&["check", "p.toml"]).success();
+    assert_eq!(checked, "ok: [provisioner], for `phoenix provisioner`\n");
 }
 
 #[test]

@@ -56,6 +56,11 @@ pub(crate) struct Identity {
 pub enum TokenError {
     #[error("cannot load the module {}: {cause}", path.display())]
     Module { path: PathBuf, cause: String },
+    #[error(
+        "the module {} did not start; check its own configuration, and this user's access to it: {cause}",
+        path.display()
+    )]
+    Start { path: PathBuf, cause: String },
     #[error("cannot read the PIN from {}: {cause}", path.display())]
     PinFile { path: PathBuf, cause: std::io::Error },
     #[error("the token refuses the login: {0}")]
@@ -118,7 +123,9 @@ impl Token {
         let path = &settings.module;
         let module = Pkcs11::new(path)
             .map_err(|error| TokenError::Module { path: path.clone(), cause: error.to_string() })?;
-        module.initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK))?;
+        module
+            .initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK))
+            .map_err(|error| TokenError::Start { path: path.clone(), cause: error.to_string() })?;
         let mut tokens = Vec::new();
         for slot in module.get_slots_with_initialized_token()? {
             tokens.push((slot, module.get_token_info(slot)?));
