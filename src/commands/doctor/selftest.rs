@@ -178,6 +178,10 @@ mod tests {
     fn a_faulty_platform_fails_the_step_that_is_for_its_fault() {
         let [sound, other] = [b"a", b"b"].map(|it| Sim::new(Key::generate(), Digest::of(it)));
         let (evidence, claims) = fresh(&sound).unwrap();
+        // Changing the same bit again mends it.
+        let mut broken = evidence.clone();
+        broken.report[0] ^= 1;
+        assert_eq!(changed(&sound, &broken).unwrap_err(), "evidence with a changed bit verifies");
         let stuck = Stuck(evidence, Key::generate());
         assert_eq!(fresh(&stuck).unwrap_err(), "the evidence does not hold the nonce");
         assert_eq!(seal(&stuck, &stuck, &other).unwrap_err(), "another role opens it");
