@@ -35,6 +35,9 @@ pub enum LinkError {
     Call(#[from] CallError),
 }
 
+/// An address that gave no link, and why.
+type Silent = (SocketAddr, LinkError);
+
 /// Enough to check and store ten thousand sites on a slow disk.
 const DEADLINE: Duration = Duration::from_secs(120);
 const MAX_REPLICAS: usize = 16;
@@ -72,7 +75,7 @@ impl Link {
     }
 
     /// The same, and why each other address gave no link.
-    pub async fn roll_call(&self) -> Result<(Vec<Self>, Vec<(SocketAddr, LinkError)>), LinkError> {
+    pub async fn roll_call(&self) -> Result<(Vec<Self>, Vec<Silent>), LinkError> {
         let mut addresses = [self.call(&Peers).await?, self.contact.addresses.clone()].concat();
         addresses.sort();
         addresses.dedup();
