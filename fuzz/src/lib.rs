@@ -23,6 +23,7 @@ pub mod key_file;
 pub mod key_stub;
 pub mod layer;
 pub mod line;
+pub mod origin_reply;
 pub mod origin_url;
 pub mod policy_file;
 pub mod proof;
@@ -89,6 +90,7 @@ targets! {
     key_stub,
     layer,
     line,
+    origin_reply,
     origin_url,
     policy_file,
     proof,

@@ -1,58 +1,150 @@
 //! Turns the head of a visitor's request into the one that the origin gets.
 
+use std::borrow::Cow;
+use std::mem;
+
 use http::header::{CONTENT_LENGTH, COOKIE, HOST, TRAILER, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::uri::{self, PathAndQuery};
-use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri};
 use http_body::Body;
 
 use crate::connect::Endpoint;
 use crate::upload::Upload;
 use crate::{Error, Scheme};
 
-/// An upgrade takes over a whole connection, so it needs one of its own.
-pub(crate) fn version(head: &Parts, endpoint: &Endpoint) -> Version {
-    let multiplexed = endpoint.http2 && !head.headers.contains_key(UPGRADE);
-    if multiplexed { Version::HTTP_2 } else { Version::HTTP_11 }
+/// The head for one attempt. The visitor's stays as it is, for another.
+pub(crate) struct Head<'a> {
+    visitor: &'a Parts,
+    endpoint: &'a Endpoint,
+    target: Cow<'a, PathAndQuery>,
+    /// It takes the place of the visitor's `Host`.
+    host: Option<HeaderValue>,
+    length: Length,
 }
 
-/// The request for one attempt. `head` stays as it is, for another.
-pub(crate) fn request(
-    head: &Parts,
-    body: Upload,
-    endpoint: &Endpoint,
-) -> Result<Request<Upload>, Error> {
-    let mut request = Request::new(body);
-    *request.method_mut() = head.method.clone();
-    *request.version_mut() = version(head, endpoint);
-    *request.headers_mut() = head.headers.clone();
-    let is_ready = head.uri.authority().is_none() && endpoint.base_path.is_empty();
-    *request.uri_mut() =
-        if is_ready { head.uri.clone() } else { target(&head.uri, &endpoint.base_path)? };
+/// The one statement of the body's length, whatever the visitor sent.
+#[derive(Clone, Copy)]
+pub(crate) enum Length {
+    /// There is no body.
+    Unstated,
+    Exact(u64),
+    Chunks,
+}
 
-    // An authority in the target counts for more than Host (RFC 9112, section 3.2.2).
-    let authority =
-        || HeaderValue::from_str(head.uri.authority()?.as_str().rsplit('@').next()?).ok();
-    if let Some(host) = endpoint.host_header.clone().or_else(authority) {
-        request.headers_mut().insert(HOST, host);
-    } else if !head.headers.contains_key(HOST) {
-        request.headers_mut().insert(HOST, endpoint.authority.clone());
+/// An upgrade takes over a whole connection, so it needs one of its own.
+pub(crate) fn is_multiplexed(visitor: &Parts, endpoint: &Endpoint) -> bool {
+    endpoint.http2 && !visitor.headers.contains_key(UPGRADE)
+}
+
+impl<'a> Head<'a> {
+    pub(crate) fn new(
+        visitor: &'a Parts,
+        body: &Upload,
+        endpoint: &'a Endpoint,
+    ) -> Result<Self, Error> {
+        let uri = &visitor.uri;
+        let is_ready = uri.authority().is_none() && endpoint.base_path.is_empty();
+        let target = match uri.path_and_query().filter(|_| is_ready) {
+            Some(target) => Cow::Borrowed(target),
+            None => Cow::Owned(target(uri, &endpoint.base_path)?),
+        };
+        // An authority in the target counts for more than Host (RFC 9112, section 3.2.2).
+        let authority =
+            || HeaderValue::from_str(uri.authority()?.as_str().rsplit('@').next()?).ok();
+        let host = endpoint.host_header.clone().or_else(authority);
+        Ok(Self { visitor, endpoint, target, host, length: Length::of(visitor, body) })
     }
-    join_cookies(request.headers_mut());
-    frame(&mut request);
 
-    if request.version() == Version::HTTP_2 {
-        let mut uri = request.uri().clone().into_parts();
-        let host = request.headers_mut().remove(HOST);
-        uri.authority = host.and_then(|host| host.as_bytes().try_into().ok());
-        uri.scheme = Some(match endpoint.scheme {
+    pub(crate) fn method(&self) -> &Method {
+        &self.visitor.method
+    }
+
+    pub(crate) fn target(&self) -> &PathAndQuery {
+        &self.target
+    }
+
+    pub(crate) fn length(&self) -> Length {
+        self.length
+    }
+
+    /// The names that `Trailer` lists.
+    pub(crate) fn trailers(&self) -> Vec<HeaderName> {
+        let lists = self.visitor.headers.get_all(TRAILER).into_iter();
+        let names = lists.flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+        names.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).collect()
+    }
+
+    /// In the visitor's order.
+    pub(crate) fn each_field(&self, mut take: impl FnMut(&HeaderName, &HeaderValue)) {
+        let headers = &self.visitor.headers;
+        let (mut has_host, mut has_cookie) = (false, false);
+        for (name, value) in headers {
+            if name == HOST {
+                if !mem::replace(&mut has_host, true) {
+                    take(name, self.host.as_ref().unwrap_or(value));
+                }
+            } else if name == COOKIE {
+                if !mem::replace(&mut has_cookie, true) {
+                    take(name, joined_cookies(headers).as_ref().unwrap_or(value));
+                }
+            } else if name != CONTENT_LENGTH && name != TRANSFER_ENCODING {
+                take(name, value);
+            }
+        }
+        if !has_host {
+            take(&HOST, self.host.as_ref().unwrap_or(&self.endpoint.authority));
+        }
+        match self.length {
+            Length::Unstated => {}
+            Length::Exact(length) => take(&CONTENT_LENGTH, &length.into()),
+            Length::Chunks => take(&TRANSFER_ENCODING, &HeaderValue::from_static("chunked")),
+        }
+    }
+
+    pub(crate) fn for_http2(&self, body: Upload) -> Result<Request<Upload>, Error> {
+        let mut request = Request::new(body);
+        let mut uri = uri::Parts::default();
+        let mut headers = HeaderMap::with_capacity(self.visitor.headers.keys_len());
+        self.each_field(|name, value| {
+            if name == HOST {
+                uri.authority = value.as_bytes().try_into().ok();
+            } else if name != TRANSFER_ENCODING {
+                headers.append(name, value.clone());
+            }
+        });
+        uri.scheme = Some(match self.endpoint.scheme {
             Scheme::Http => uri::Scheme::HTTP,
             Scheme::Https => uri::Scheme::HTTPS,
         });
+        uri.path_and_query = Some(self.target().clone());
         *request.uri_mut() = Uri::from_parts(uri).or(Err(Error::VisitorPath))?;
-        request.headers_mut().remove(TRANSFER_ENCODING);
+        *request.method_mut() = self.method().clone();
+        *request.version_mut() = http::Version::HTTP_2;
+        *request.headers_mut() = headers;
+        Ok(request)
     }
-    Ok(request)
+}
+
+impl Length {
+    fn of(visitor: &Parts, body: &Upload) -> Self {
+        let headers = &visitor.headers;
+        // HTTP/1.1 has room for trailers only after chunks.
+        if !body.is_end_stream() && headers.contains_key(TRAILER) {
+            return Self::Chunks;
+        }
+        let stated = || {
+            let stated = headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+            stated.filter(|_| !headers.contains_key(TRANSFER_ENCODING))
+        };
+        // Some origins answer 411 to these without a length (RFC 9110, section 8.6).
+        let expects_body = matches!(visitor.method, Method::POST | Method::PUT | Method::PATCH);
+        match body.size_hint().exact().or_else(stated) {
+            Some(0) if !expects_body => Self::Unstated,
+            Some(length) => Self::Exact(length),
+            None => Self::Chunks,
+        }
+    }
 }
 
 /// Whether a 101 response names a protocol that the request offered (RFC 9110, section 7.8).
@@ -63,10 +155,10 @@ pub(crate) fn offered(request: &HeaderMap, response: &HeaderMap) -> bool {
     offers.any(|offer| offer.trim_ascii().eq_ignore_ascii_case(chosen.as_bytes()))
 }
 
-fn target(uri: &Uri, base: &str) -> Result<Uri, Error> {
+fn target(uri: &Uri, base: &str) -> Result<PathAndQuery, Error> {
     let path = uri.path();
     if path == "*" {
-        return Ok(PathAndQuery::from_static("*").into());
+        return Ok(PathAndQuery::from_static("*"));
     }
     if !path.starts_with('/') || (!base.is_empty() && climbs(path)) {
         return Err(Error::VisitorPath);
@@ -75,7 +167,7 @@ fn target(uri: &Uri, base: &str) -> Result<Uri, Error> {
         Some(query) => [base, path, "?", query].concat(),
         None => [base, path].concat(),
     };
-    PathAndQuery::try_from(target).map(Uri::from).or(Err(Error::VisitorPath))
+    PathAndQuery::try_from(target).or(Err(Error::VisitorPath))
 }
 
 /// Whether some origin would read a `..` segment in `path`. They differ: nginx decodes `%2F`
@@ -90,31 +182,11 @@ fn climbs(path: &str) -> bool {
 }
 
 /// RFC 9113, section 8.2.3.
-fn join_cookies(headers: &mut HeaderMap) {
+fn joined_cookies(headers: &HeaderMap) -> Option<HeaderValue> {
     let cookies = headers.get_all(COOKIE);
-    if cookies.iter().nth(1).is_some() {
-        let parts: Vec<_> = cookies.iter().map(HeaderValue::as_bytes).collect();
-        if let Ok(joined) = HeaderValue::from_bytes(&parts.join(&b"; "[..])) {
-            headers.insert(COOKIE, joined);
-        }
-    }
-}
-
-/// Leaves exactly one statement of the body's length, whatever the visitor sent.
-fn frame(request: &mut Request<Upload>) {
-    let known = request.body().size_hint().exact();
-    // Some origins answer 411 to these without a length (RFC 9110, section 8.6).
-    let expects_body = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
-    // HTTP/1.1 has room for trailers only after chunks.
-    let needs_chunks = request.headers().contains_key(TRAILER) && !request.body().is_end_stream();
-    let headers = request.headers_mut();
-    let was_chunked = headers.remove(TRANSFER_ENCODING).is_some();
-    let stated = headers.remove(CONTENT_LENGTH).filter(|_| !was_chunked);
-    match known.or_else(|| stated?.to_str().ok()?.parse().ok()).filter(|_| !needs_chunks) {
-        Some(0) if !expects_body => None,
-        Some(length) => headers.insert(CONTENT_LENGTH, length.into()),
-        None => headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked")),
-    };
+    cookies.iter().nth(1)?;
+    let parts: Vec<_> = cookies.iter().map(HeaderValue::as_bytes).collect();
+    HeaderValue::from_bytes(&parts.join(&b"; "[..])).ok()
 }
 
 #[cfg(test)]
@@ -132,7 +204,7 @@ mod tests {
             assert_eq!(target(&uri, "").unwrap(), path);
         }
         for path in ["/a..b", "/...", "/a%20b/.well-known", "/a?next=/../"] {
-            assert_eq!(target(&path.parse().unwrap(), "/app").unwrap(), *format!("/app{path}"));
+            assert_eq!(target(&path.parse().unwrap(), "/app").unwrap(), format!("/app{path}"));
         }
     }
 

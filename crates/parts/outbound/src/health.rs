@@ -13,10 +13,11 @@ use tokio::time::{sleep, timeout};
 use crate::balance::Balance;
 use crate::connect::{Endpoint, host_value};
 use crate::error::Failed;
+use crate::head::Head;
 use crate::http1::Connection;
 use crate::http2::Link;
 use crate::upload::Source;
-use crate::{Error, HealthCheck, SetupError, Timeouts, head};
+use crate::{Error, HealthCheck, SetupError, Timeouts};
 
 /// So that one lost packet changes nothing.
 const RESULTS_TO_CHANGE: u32 = 2;
@@ -66,14 +67,14 @@ impl Probe {
     async fn ask(&self) -> Result<StatusCode, Failed> {
         let body = Source::default().start().ok_or(Error::Closed)?;
         let mut watch = body.watch();
-        let request = head::request(&self.head, body, &self.endpoint)?;
+        let head = Head::new(&self.head, &body, &self.endpoint)?;
         let timeouts = Timeouts { response: self.timeout, ..Timeouts::default() };
-        let response = if self.endpoint.http2 {
-            let timer = pin!(sleep(self.timeout));
-            Link::open(&self.endpoint).await?.exchange(request, &mut watch, timer, timeouts).await?
+        if self.endpoint.http2 {
+            let (link, timer) = (Link::open(&self.endpoint).await?, pin!(sleep(self.timeout)));
+            Ok(link.exchange(head.for_http2(body)?, &mut watch, timer, timeouts).await?.status())
         } else {
-            Connection::open(&self.endpoint).await?.exchange(request, &mut watch, timeouts).await?
-        };
-        Ok(response.status())
+            let mut connection = Connection::open(&self.endpoint).await?;
+            Ok(connection.exchange(&head, body, &mut watch, &timeouts).await?.status())
+        }
     }
 }

@@ -203,9 +203,14 @@ impl Watch {
         Poll::Ready(if awaits_visitor { Error::VisitorSlow } else { Error::ResponseTimeout })
     }
 
+    /// The error of the visitor's body, if it had one.
+    pub(crate) fn visitors_fault(&self) -> Option<Error> {
+        self.source.0.as_ref()?.lock().error.take().map(Error::VisitorBody)
+    }
+
     pub(crate) fn blame(&self, error: &hyper::Error) -> Error {
-        match self.source.0.as_ref().and_then(|state| state.lock().error.take()) {
-            Some(cause) => Error::VisitorBody(cause),
+        match self.visitors_fault() {
+            Some(fault) => fault,
             None if error.is_body_write_aborted() => {
                 Error::VisitorBody("the body is shorter than its Content-Length".into())
             }

@@ -7,9 +7,8 @@ use std::{fmt, mem};
 use bytes::Bytes;
 use clock::Clock;
 use http::request::Parts;
-use http::{Request, Response, StatusCode, Version};
+use http::{Request, Response, StatusCode};
 use http_body::Body;
-use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -17,11 +16,12 @@ use crate::balance::{Balance, MAX_ORIGINS, Outcome, Tried};
 use crate::body::Carrier;
 use crate::connect::Endpoint;
 use crate::error::Failed;
+use crate::head::Head;
 use crate::health::Probe;
 use crate::http1::Connection;
 use crate::http2::Link;
 use crate::pool::{Place, Pool, Pools};
-use crate::upload::{Source, Watch};
+use crate::upload::{Source, Upload, Watch};
 use crate::{BoxError, Error, Origin, ResponseBody, Settings, SetupError, Timeouts, head, tls};
 
 /// How many origins one request may go to.
@@ -53,8 +53,7 @@ struct Errand {
 }
 
 struct Answer {
-    response: Response<Incoming>,
-    carrier: Carrier,
+    response: Response<Carrier>,
     watch: Watch,
 }
 
@@ -125,7 +124,7 @@ impl Shared {
         let choose = |tried| balance.well(turn, tried, now).or_else(|| balance.any(turn, tried));
 
         let mut origin = choose(tried).ok_or(Error::Unresolved)?;
-        let Answer { response, carrier, watch } = loop {
+        let Answer { response, watch } = loop {
             tried.add(origin);
             let may_go_on = |untouched| tried.count() < MAX_TRIED && errand.may_repeat(untouched);
             match errand.ask(origin, &self.endpoints[origin]).await {
@@ -152,8 +151,7 @@ impl Shared {
                 }
             }
         };
-        Ok(response
-            .map(|body| ResponseBody::new(body, carrier, errand.place, watch, timeouts.idle)))
+        Ok(response.map(|carrier| ResponseBody::new(carrier, errand.place, watch, timeouts.idle)))
     }
 }
 
@@ -191,26 +189,13 @@ impl Errand {
         let Self { place, timeouts, .. } = self;
         let body = self.body.start().ok_or(Error::Closed)?;
         let mut watch = body.watch();
-        let request = head::request(&self.head, body, endpoint)?;
+        let head = Head::new(&self.head, &body, endpoint)?;
 
-        if request.version() == Version::HTTP_2 {
-            let kept = place.share_link(origin);
-            *was_kept = kept.is_some();
-            let link = match kept {
-                Some(link) => link,
-                None => self.open(|| place.add_link(origin, Link::open(endpoint))).await?,
-            };
-            let mut timer = Box::pin(sleep(Duration::MAX));
-            let response = link.exchange(request, &mut watch, timer.as_mut(), *timeouts).await;
-            // Nothing else would show that its packets are being dropped.
-            if response.as_ref().is_err_and(|failed| failed.error.status().is_server_error()) {
-                place.retire(&link);
-            }
-            return Ok(Answer {
-                response: response?,
-                carrier: Carrier::Http2 { _share: link, timer },
-                watch,
-            });
+        if head::is_multiplexed(&self.head, endpoint) {
+            let request = head.for_http2(body)?;
+            let response =
+                Box::pin(self.multiplex(request, origin, endpoint, &mut watch, was_kept));
+            return Ok(Answer { response: response.await?, watch });
         }
 
         let kept = is_first.then(|| place.take_idle(origin)).flatten();
@@ -219,7 +204,7 @@ impl Errand {
             Some(connection) => connection,
             None => self.open(|| Connection::open(endpoint)).await?,
         };
-        let response = connection.exchange(request, &mut watch, *timeouts).await?;
+        let response = connection.exchange(&head, body, &mut watch, timeouts).await?;
         let carrier = match response.status() {
             StatusCode::SWITCHING_PROTOCOLS
                 if head::offered(&self.head.headers, response.headers()) =>
@@ -229,7 +214,31 @@ impl Errand {
             StatusCode::SWITCHING_PROTOCOLS => return Err(Error::Malformed.into()),
             _ => Carrier::Http1 { origin, connection },
         };
-        Ok(Answer { response, carrier, watch })
+        Ok(Answer { response: response.map(|()| carrier), watch })
+    }
+
+    async fn multiplex(
+        &self,
+        request: Request<Upload>,
+        origin: usize,
+        endpoint: &Endpoint,
+        watch: &mut Watch,
+        was_kept: &mut bool,
+    ) -> Result<Response<Carrier>, Failed> {
+        let Self { place, timeouts, .. } = self;
+        let kept = place.share_link(origin);
+        *was_kept = kept.is_some();
+        let link = match kept {
+            Some(link) => link,
+            None => self.open(|| place.add_link(origin, Link::open(endpoint))).await?,
+        };
+        let mut timer = Box::pin(sleep(Duration::MAX));
+        let response = link.exchange(request, watch, timer.as_mut(), *timeouts).await;
+        // Nothing else would show that its packets are being dropped.
+        if response.as_ref().is_err_and(|failed| failed.error.status().is_server_error()) {
+            place.retire(&link);
+        }
+        Ok(response?.map(|incoming| Carrier::Http2 { incoming, _share: link, timer }))
     }
 
     async fn open<T, F>(&self, open: impl FnOnce() -> F) -> Result<T, Failed>

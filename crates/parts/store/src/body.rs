@@ -39,6 +39,14 @@ impl<O> Body<O> {
         Self(Kind::Passed(body))
     }
 
+    /// The origin's own body, if the cache only passes it on.
+    pub fn into_passed(self) -> Result<O, Self> {
+        match self.0 {
+            Kind::Passed(body) => Ok(body),
+            _ => Err(self),
+        }
+    }
+
     pub(crate) fn delivered(
         pieces: mpsc::Receiver<Result<Bytes, Interrupted>>,
         length: Option<u64>,

@@ -3,6 +3,7 @@
 mod certificates;
 mod connections;
 mod failover;
+mod framing;
 mod http2;
 mod messages;
 
@@ -17,7 +18,7 @@ use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 
 use crate::*;
 

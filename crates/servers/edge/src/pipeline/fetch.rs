@@ -85,7 +85,8 @@ impl ToOrigin {
             let origin = Box::new(origin.ok_or(outbound::Error::Malformed)?);
             Content::Tunnel(Box::new(Tunnel { origin, idle: self.route.timeouts.idle.0 }))
         } else {
-            Content::stream(body.map_err(Into::into))
+            body.into_whole()
+                .map_or_else(|body| Content::stream(body.map_err(Into::into)), Content::Whole)
         };
         Ok(Response::from_parts(head, content))
     }

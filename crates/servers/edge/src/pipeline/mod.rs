@@ -166,7 +166,8 @@ fn obtain(
         if route.websocket {
             return Box::pin(origin.open_websocket(request)).await;
         }
-        Ok(tenant.cache.serve(request, &options, now, origin).await?.map(Content::stream))
+        let response = tenant.cache.serve(request, &options, now, origin).await?;
+        Ok(response.map(|body| body.into_passed().unwrap_or_else(Content::stream)))
     })))
 }
 
