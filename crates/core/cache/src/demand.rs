@@ -69,6 +69,11 @@ impl Demand {
         !(self.head || asked.no_store || asked.no_cache || asked.max_age == Some(0))
     }
 
+    /// Whether it has a condition or a range.
+    pub fn is_selective(&self) -> bool {
+        self.selective
+    }
+
     pub fn is_authorized(&self) -> bool {
         self.authorized
     }

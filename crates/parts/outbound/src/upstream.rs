@@ -45,8 +45,8 @@ struct Shared {
 }
 
 /// One request, over all its attempts.
-struct Errand {
-    head: Parts,
+struct Errand<'a> {
+    head: &'a Parts,
     body: Source,
     place: Place,
     timeouts: Timeouts,
@@ -101,6 +101,21 @@ impl Upstream {
         B::Error: Into<BoxError>,
     {
         let (head, body) = request.into_parts();
+        let body = Source::new(body);
+        async move { self.0.send(&head, body, timeouts).await }
+    }
+
+    /// [`send`](Self::send), for a caller that keeps the head.
+    pub fn forward<'a, B>(
+        &'a self,
+        head: &'a Parts,
+        body: B,
+        timeouts: Timeouts,
+    ) -> impl Future<Output = Result<Response<ResponseBody>, Error>> + Send + use<'a, B>
+    where
+        B: Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<BoxError>,
+    {
         self.0.send(head, Source::new(body), timeouts)
     }
 }
@@ -108,7 +123,7 @@ impl Upstream {
 impl Shared {
     async fn send(
         &self,
-        head: Parts,
+        head: &Parts,
         body: Source,
         timeouts: Timeouts,
     ) -> Result<Response<ResponseBody>, Error> {
@@ -155,7 +170,7 @@ impl Shared {
     }
 }
 
-impl Errand {
+impl Errand<'_> {
     /// Only a safe request may reach origins twice (RFC 9110, section 9.2.1).
     fn may_repeat(&self, untouched: bool) -> bool {
         (untouched || self.head.method.is_safe()) && self.body.can_start()
@@ -189,10 +204,10 @@ impl Errand {
         let Self { place, timeouts, .. } = self;
         let body = self.body.start().ok_or(Error::Closed)?;
         let mut watch = body.watch();
-        let head = Head::new(&self.head, &body, endpoint)?;
+        let head = Head::new(self.head, &body, endpoint)?;
 
-        if head::is_multiplexed(&self.head, endpoint) {
-            let request = head.for_http2(body)?;
+        if head::is_multiplexed(self.head, endpoint) {
+            let request = Box::new(head.for_http2(body)?);
             let response =
                 Box::pin(self.multiplex(request, origin, endpoint, &mut watch, was_kept));
             return Ok(Answer { response: response.await?, watch });
@@ -219,7 +234,7 @@ impl Errand {
 
     async fn multiplex(
         &self,
-        request: Request<Upload>,
+        request: Box<Request<Upload>>,
         origin: usize,
         endpoint: &Endpoint,
         watch: &mut Watch,
@@ -233,7 +248,7 @@ impl Errand {
             None => self.open(|| place.add_link(origin, Link::open(endpoint))).await?,
         };
         let mut timer = Box::pin(sleep(Duration::MAX));
-        let response = link.exchange(request, watch, timer.as_mut(), *timeouts).await;
+        let response = link.exchange(*request, watch, timer.as_mut(), *timeouts).await;
         // Nothing else would show that its packets are being dropped.
         if response.as_ref().is_err_and(|failed| failed.error.status().is_server_error()) {
             place.retire(&link);

@@ -138,10 +138,10 @@ impl<B: 'static, F: Fetch<B>> Delivery<B, F> {
         let mut request = self.visit.request_for_whole();
         if let (Some((_, validator)), Some(_)) = (&validator, stored.length()) {
             let rest = format!("bytes={}-{}", self.offset, self.range.end - 1);
-            request.headers_mut().insert(RANGE, HeaderValue::try_from(rest).ok()?);
-            request.headers_mut().insert(IF_RANGE, (*validator).clone());
+            request.headers.insert(RANGE, HeaderValue::try_from(rest).ok()?);
+            request.headers.insert(IF_RANGE, (*validator).clone());
         }
-        let (reply, mut body) = self.visit.fetch.fetch(request).await.ok()?.into_parts();
+        let (reply, mut body) = self.visit.fetch.fetch(&request, None).await.ok()?.into_parts();
         let (mut at, length) = match reply.status {
             StatusCode::PARTIAL_CONTENT if validator.is_some() => {
                 let range = ContentRange::of(&reply.headers)?;

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use cache::{ContentRange, Demand, Freshness, Purged, Reuse, Stored, Unstorable};
 use http::header::{CONTENT_LENGTH, CONTENT_RANGE, TRANSFER_ENCODING};
 use http::response::Parts;
-use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode, request};
 
 use crate::Fetch;
 use crate::delivery::Content;
@@ -50,17 +50,16 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         mut stale: Option<Found>,
         lead: Option<Lead>,
     ) -> Result<Exchanged<F::Body>, F::Error> {
-        let mut request = match asking {
-            Asking::AsVisitor => Request::from_parts(self.request.clone(), None),
-            Asking::ForWhole => self.request_for_whole(),
-        };
-        let is_head = request.method() == Method::HEAD;
-        let validating = stale
-            .as_ref()
-            .is_some_and(|stale| stale.record.stored.add_validators(request.headers_mut()));
+        // Most requests go on as they came, and are not copied.
+        let mut changed = (asking == Asking::ForWhole).then(|| self.request_for_whole());
+        let is_head = changed.is_none() && self.request.method == Method::HEAD;
+        let copy = || Box::new(self.request.clone());
+        let validating = stale.as_ref().is_some_and(|stale| {
+            stale.record.stored.add_validators(&mut changed.get_or_insert_with(copy).headers)
+        });
         // A 304 would leave nothing to store. Where nothing is stored anyway, it saves a body.
-        if stale.is_none() && !is_head && !self.is_unshared() {
-            Demand::remove_validators(request.headers_mut());
+        if stale.is_none() && !is_head && self.demand.is_selective() && !self.is_unshared() {
+            Demand::remove_validators(&mut changed.get_or_insert_with(copy).headers);
         }
         let site = &self.site;
         let asked = Asked {
@@ -68,7 +67,7 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
             stamp: site.store.stamps.read(self.id.url),
         };
 
-        let fetched = self.fetch.fetch(request).await;
+        let fetched = self.fetch.fetch(changed.as_deref().unwrap_or(&self.request), None).await;
         // RFC 5861 section 4.
         let failed = match &fetched {
             Ok(response) => matches!(response.status().as_u16(), 500 | 502..=504),
@@ -137,11 +136,11 @@ impl<B: 'static, F: Fetch<B>> Visit<B, F> {
         }
     }
 
-    pub(crate) fn request_for_whole(&self) -> Request<Option<B>> {
-        let mut request = Request::from_parts(self.request.clone(), None);
-        *request.method_mut() = Method::GET;
-        Demand::remove_validators(request.headers_mut());
-        Demand::remove_range(request.headers_mut());
+    pub(crate) fn request_for_whole(&self) -> Box<request::Parts> {
+        let mut request = Box::new(self.request.clone());
+        request.method = Method::GET;
+        Demand::remove_validators(&mut request.headers);
+        Demand::remove_range(&mut request.headers);
         request
     }
 

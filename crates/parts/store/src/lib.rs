@@ -36,7 +36,8 @@ use std::sync::Arc;
 pub use body::{Body, BoxError};
 use bytes::Bytes;
 pub use cache::{KeyRule, Options, Purge, Query, Target, Ttl};
-use http::{Request, Response};
+use http::Response;
+use http::request::Parts;
 use secret::{Digest, Key};
 pub use site::SiteCache;
 pub use status::outcome;
@@ -68,10 +69,11 @@ pub trait Fetch<B>: 'static {
     type Body: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Unpin + 'static;
     type Error: 'static;
 
-    /// The request has the visitor's extensions. A GET or HEAD with no body has `None`.
-    fn fetch(
-        &self,
-        request: Request<Option<B>>,
+    /// The head has the visitor's extensions. A GET or HEAD with no body has `None`.
+    fn fetch<'a>(
+        &'a self,
+        head: &'a Parts,
+        body: Option<B>,
     ) -> impl Future<Output = Result<Response<Self::Body>, Self::Error>>;
 
     /// Whether a stale reply may stand in, as it may for an origin that is down or slow.

@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use cache::{Handling, Key, Options, Purge, Purged, Reuse, Vary};
 use clock::Time;
+use futures_util::future::Either;
 use http::{HeaderMap, Request, Response};
 use parking_lot::Mutex;
 use secret::Digest;
@@ -97,36 +98,37 @@ impl SiteCache {
 
     /// Answers any request, from the cache or through `fetch`, and adds `Cache-Status`. The host is
     /// the URI's, else the `Host` header's. A response from the origin keeps its extensions.
-    pub async fn serve<B: http_body::Body + 'static, F: Fetch<B>>(
+    pub fn serve<B: http_body::Body + 'static, F: Fetch<B>>(
         &self,
         request: Request<B>,
         options: &Options,
         now: Time,
         fetch: F,
-    ) -> Result<Response<Body<F::Body>>, F::Error> {
-        let (status, outdates) = match Handling::of(request.method(), request.headers(), options) {
-            Handling::Lookup(demand) if request.body().is_end_stream() => {
-                let request = request.into_parts().0;
-                return Visit::new(self.0.clone(), request, demand, options, now, fetch)
-                    .serve()
-                    .await;
+    ) -> impl Future<Output = Result<Response<Body<F::Body>>, F::Error>> + use<B, F> {
+        // The request goes to the heap at once, since each future that held it would copy it.
+        let (site, (head, body)) = (self.0.clone(), request.into_parts());
+        let (status, outdates) = match Handling::of(&head.method, &head.headers, options) {
+            Handling::Lookup(demand) if body.is_end_stream() => {
+                return Either::Left(Visit::new(site, head, demand, options, now, fetch).serve());
             }
             // The origin may act on a GET's body, which is no part of the key.
             Handling::Lookup(_) | Handling::Bypass => (Status::Bypass, None),
-            Handling::Unsafe => {
-                let key = Key::new(request.uri(), request.headers(), options);
-                (Status::Method, Some((key, request.uri().clone())))
-            }
+            Handling::Unsafe => (
+                Status::Method,
+                Some((Key::new(&head.uri, &head.headers, options), options.clone())),
+            ),
         };
-        let response = fetch.fetch(request.map(Some)).await?;
-        if let Some((key, uri)) = outdates
-            && (response.status().is_success() || response.status().is_redirection())
-        {
-            for url in cache::invalidated_urls(&key, &uri, response.headers(), options) {
-                self.0.invalidate(&url);
+        Either::Right(Box::pin(async move {
+            let response = fetch.fetch(&head, Some(body)).await?;
+            if let Some((key, options)) = outdates
+                && (response.status().is_success() || response.status().is_redirection())
+            {
+                for url in cache::invalidated_urls(&key, &head.uri, response.headers(), &options) {
+                    site.invalidate(&url);
+                }
             }
-        }
-        Ok(passed(response, status))
+            Ok(passed(response, status))
+        }))
     }
 
     /// Takes the site's whole purge log, or additions to it in order, for every handle with this id

@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, StatusCode};
 use http_body_util::BodyExt;
 
 use crate::refusal::Refusal;
@@ -14,13 +15,13 @@ const SIM_WARNING: &str = "<aside><b>This edge runs under <code>sim</code>, whic
     traffic. Use it for development and tests.</aside>";
 
 pub(crate) async fn respond(
-    request: Request<Upload>,
+    head: &Parts,
+    mut body: Upload,
     simulated: bool,
 ) -> Result<Response<Bytes>, Refusal> {
-    let (head, mut body) = request.into_parts();
     while body.frame().await.transpose()?.is_some() {}
 
-    let (status, page) = match (head.method, head.uri.path()) {
+    let (status, page) = match (head.method.clone(), head.uri.path()) {
         (Method::GET | Method::HEAD, "/" | "/index.html") => (
             StatusCode::OK,
             PAGE.replace("<!-- platform -->", if simulated { SIM_WARNING } else { "" }),

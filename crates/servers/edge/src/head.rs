@@ -1,21 +1,15 @@
 //! A request's head, made unambiguous before the cache or the origin sees it, and the fields that
-//! a proxy takes out and puts in.
+//! a proxy takes out.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 
-use http::header::{
-    CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA,
-};
+use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 
 use crate::refusal::Refusal;
 
-const CDN_LOOP: HeaderName = HeaderName::from_static("cdn-loop");
-const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+pub(crate) const CDN_LOOP: HeaderName = HeaderName::from_static("cdn-loop");
 
 /// A DNS name, a colon and a port.
 const LONGEST_AUTHORITY: usize = 254 + 6;
@@ -259,46 +253,6 @@ fn is_proxy_claim(name: &HeaderName) -> bool {
     is_claim(name) || (name.contains('_') && is_claim(&name.replace('_', "-")))
 }
 
-/// Adds what the origin should know of the visitor. `mark` stands for the site in `CDN-Loop`
-/// (RFC 8586), so a request may pass through Phoenix twice, though not for the same site.
-pub(crate) fn add_forwarding<B>(
-    request: &mut Request<B>,
-    client: IpAddr,
-    mark: &HeaderValue,
-) -> Result<(), Refusal> {
-    if tokens(request.headers(), &CDN_LOOP).any(|token| token == mark.as_bytes()) {
-        return Err(Refusal::Loop);
-    }
-    let value = |text: &str| HeaderValue::from_str(text).map_err(|_| Refusal::BadHost);
-    let host = match request.headers().get(HOST) {
-        Some(host) => host.clone(),
-        None => value(authority(request))?,
-    };
-    let address = client.to_string();
-    let (open, close) = if client.is_ipv6() { ("\"[", "]\"") } else { ("", "") };
-    let forwarded =
-        ["for=", open, &address, close, ";host=\"", authority(request), "\";proto=https"];
-    let (forwarded, address) = (value(&forwarded.concat())?, value(&address)?);
-    let via = match request.version() {
-        Version::HTTP_2 => const { HeaderValue::from_static("2 phoenix") },
-        Version::HTTP_10 => const { HeaderValue::from_static("1.0 phoenix") },
-        _ => const { HeaderValue::from_static("1.1 phoenix") },
-    };
-
-    let headers = request.headers_mut();
-    headers.remove(CONNECTION);
-    headers.try_reserve(8).map_err(|_| Refusal::LargeHead)?;
-    headers.insert(HOST, host.clone());
-    headers.insert(X_FORWARDED_FOR, address.clone());
-    headers.insert(X_FORWARDED_HOST, host);
-    headers.insert(X_FORWARDED_PROTO, const { HeaderValue::from_static("https") });
-    headers.insert(X_REAL_IP, address);
-    headers.insert(FORWARDED, forwarded);
-    headers.append(VIA, via);
-    headers.append(CDN_LOOP, mark.clone());
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -357,18 +311,6 @@ mod tests {
         let mut names: Vec<_> = request.headers().keys().map(HeaderName::as_str).collect();
         names.sort_unstable();
         assert_eq!(names, ["content-length", "host"]);
-    }
-
-    #[test]
-    fn an_ipv6_visitor_is_quoted_in_forwarded() {
-        let mut request = vetted("/", &[("host", "a:1")]).unwrap();
-        add_forwarding(
-            &mut request,
-            "2001:db8::1".parse().unwrap(),
-            &HeaderValue::from_static("m"),
-        )
-        .unwrap();
-        assert_eq!(request.headers()[FORWARDED], r#"for="[2001:db8::1]";host="a:1";proto=https"#);
     }
 
     proptest! {

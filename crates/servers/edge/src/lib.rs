@@ -14,6 +14,7 @@ mod demo;
 mod evidence;
 mod firewall;
 mod floods;
+mod forwarding;
 mod head;
 mod incoming;
 mod log;

@@ -82,7 +82,12 @@ impl Fetch<Empty<Bytes>> for Rc<Origin> {
     type Body = Pipe;
     type Error = ();
 
-    async fn fetch(&self, request: Sent) -> Result<Response<Pipe>, ()> {
+    async fn fetch<'a>(
+        &'a self,
+        head: &'a http::request::Parts,
+        body: Option<Empty<Bytes>>,
+    ) -> Result<Response<Pipe>, ()> {
+        let request = Sent::from_parts(head.clone(), body);
         self.requests.borrow_mut().push(request.headers().clone());
         self.gate.acquire().await.unwrap().forget();
         self.handler.borrow_mut()(&request).ok_or(())

@@ -7,7 +7,7 @@ use http::header::{
     ACCEPT_ENCODING, ACCEPT_RANGES, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE,
     ETAG, IF_NONE_MATCH, RANGE, VARY,
 };
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use site::rules::Encoding;
 
 use crate::connection::Content;
@@ -58,11 +58,11 @@ impl Form {
     }
 
     /// The form is all that the cache knows of `Accept-Encoding`, so it is all that the origin gets.
-    pub(crate) fn prepare<B>(self, request: &mut Request<B>) -> Compression {
-        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static(self.as_str()));
+    pub(crate) fn prepare(self, request: &mut http::request::Parts) -> Compression {
+        request.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static(self.as_str()));
         let offers_weak_tag =
-            head::tokens(request.headers(), &IF_NONE_MATCH).any(|tag| tag.starts_with(b"W/"));
-        Compression { form: self, head_only: request.method() == Method::HEAD, offers_weak_tag }
+            head::tokens(&request.headers, &IF_NONE_MATCH).any(|tag| tag.starts_with(b"W/"));
+        Compression { form: self, head_only: request.method == Method::HEAD, offers_weak_tag }
     }
 }
 

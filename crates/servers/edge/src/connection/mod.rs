@@ -27,6 +27,7 @@ use wire::Wire;
 
 use crate::accept::Door;
 use crate::floods::{Client, Held, Limit, Rate};
+use crate::forwarding::Forwarding;
 use crate::metrics::Tally;
 use crate::worker::Worker;
 use crate::{ProxyHeader, tls};
@@ -37,6 +38,7 @@ pub(crate) struct Connection {
     pub(crate) worker: Rc<Worker>,
     pub(crate) wire: RefCell<Wire>,
     pub(crate) door: Door,
+    pub(crate) forwarding: Forwarding,
     /// The peer's address, or the one that a load balancer gave.
     client: Cell<IpAddr>,
     /// Set unless the client is exempt from limits.
@@ -72,6 +74,7 @@ impl Connection {
             worker,
             wire: RefCell::new(Wire::new(socket)),
             door,
+            forwarding: Forwarding::default(),
             client: Cell::new(peer),
             limited: OnceCell::new(),
             visit: OnceCell::new(),

@@ -55,7 +55,7 @@ pub(super) fn answer_or<B>(
         ask = ask.header("cdn-loop", hop);
     }
     let mut ask = ask.body(Empty::<Bytes>::new()).or(Err(Refusal::Malformed))?;
-    head::add_forwarding(&mut ask, connection.client(), &tenant.mark)?;
+    connection.forwarding.add_to(&mut ask, connection.client(), &tenant.mark)?;
     let (token, upstream) = (token.to_owned(), upstream.clone());
     let fetch = async move {
         let response = upstream.send(ask, outbound::Timeouts::default()).await.ok()?;

@@ -5,6 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::future::Either;
+use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
@@ -46,9 +48,10 @@ impl ToOrigin {
         Ok(Self { worker, tenant, tally, route, inspection, screened })
     }
 
-    pub(super) async fn open_websocket(&self, mut request: Request<Upload>) -> Outcome {
-        head::add_websocket(request.headers_mut());
-        let mut response = self.send(request).await?;
+    pub(super) async fn open_websocket(self, request: Request<Upload>) -> Outcome {
+        let (mut request, body) = request.into_parts();
+        head::add_websocket(&mut request.headers);
+        let mut response = self.send(&request, body).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             head::add_websocket(response.headers_mut());
         }
@@ -58,23 +61,28 @@ impl ToOrigin {
         Ok(response)
     }
 
-    async fn send(&self, request: Request<Upload>) -> Outcome {
-        if !self.screened {
-            return self.ask(request).await;
+    /// What only some sites need is boxed, since a future is copied whole however little of it runs.
+    fn send<'a>(&'a self, request: &'a Parts, body: Upload) -> impl Future<Output = Outcome> {
+        match self.screened {
+            false => Either::Left(self.ask(request, body)),
+            true => Either::Right(Box::pin(self.ask_and_screen(request, body))),
         }
-        // The cache may ask more than once, but only for a request with no body.
-        let inspection = self.inspection.take().ok_or(Refusal::Busy)?;
-        self.inspection.set(request.body().is_end_stream().then(|| inspection.spare()));
-        Box::pin(async { inspection.screen_response(self.ask(request).await?).await }).await
     }
 
-    async fn ask(&self, request: Request<Upload>) -> Outcome {
+    async fn ask_and_screen(&self, request: &Parts, body: Upload) -> Outcome {
+        // The cache may ask more than once, but only for a request with no body.
+        let inspection = self.inspection.take().ok_or(Refusal::Busy)?;
+        self.inspection.set(body.is_end_stream().then(|| inspection.spare()));
+        inspection.screen_response(self.ask(request, body).await?).await
+    }
+
+    async fn ask(&self, request: &Parts, body: Upload) -> Outcome {
         let Some(upstream) = self.tenant.upstream(self.route.rule) else {
-            let page = Box::pin(demo::respond(request, self.worker.edge.simulated));
+            let page = Box::pin(demo::respond(request, body, self.worker.edge.simulated));
             return Ok(page.await?.map(Content::Whole));
         };
         let asked = Instant::now();
-        let sent = upstream.send(request, origins::timeouts(&self.route.timeouts)).await;
+        let sent = upstream.forward(request, body, origins::timeouts(&self.route.timeouts)).await;
         let failed = sent.as_ref().is_err_and(|error| error.status().is_server_error());
         self.tally.origin_request(asked.elapsed(), !failed);
 
@@ -97,14 +105,18 @@ impl Fetch<Upload> for ToOrigin {
     type Error = Refusal;
 
     /// Compression comes before the cache, so that each form is made once.
-    async fn fetch(&self, request: Request<Option<Upload>>) -> Outcome {
-        let mut request = request.map(Option::unwrap_or_default);
-        let compression = self.route.form.map(|form| form.prepare(&mut request));
-        let response = self.send(request).await?;
-        Ok(match compression {
-            Some(compression) => compression.apply(response, &self.worker.encoders),
-            None => response,
-        })
+    fn fetch<'a>(
+        &'a self,
+        request: &'a Parts,
+        body: Option<Upload>,
+    ) -> impl Future<Output = Outcome> {
+        let body = body.unwrap_or_default();
+        let Some(form) = self.route.form else { return Either::Left(self.send(request, body)) };
+        let mut request = request.clone();
+        let compression = form.prepare(&mut request);
+        Either::Right(Box::pin(async move {
+            Ok(compression.apply(self.send(&request, body).await?, &self.worker.encoders))
+        }))
     }
 
     fn allows_stale(refusal: &Refusal) -> bool {

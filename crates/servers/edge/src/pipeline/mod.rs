@@ -17,6 +17,7 @@ use std::sync::Arc;
 use clock::Time;
 use course::Course;
 use fetch::ToOrigin;
+use futures_util::FutureExt;
 use futures_util::future::{Either, LocalBoxFuture};
 use http::{Request, Response};
 use http_body::Body;
@@ -133,7 +134,7 @@ fn obtain(
 ) -> Result<Progress, Refusal> {
     let Course { cache: options, edits, route } = course;
     let prepare = |request: &mut Request<Upload>| {
-        head::add_forwarding(request, connection.client(), &tenant.mark)?;
+        connection.forwarding.add_to(request, connection.client(), &tenant.mark)?;
         edits.apply(request.headers_mut());
         Ok::<_, Refusal>(())
     };
@@ -160,15 +161,15 @@ fn obtain(
 
     // 9. The cache looks further, asks the origin if it must, and stores and streams at once.
     let origin = ToOrigin::new(connection, tenant.clone(), route, inspection)?;
-    let tenant = tenant.clone();
-    Ok(Progress::Waiting(Box::pin(async move {
-        let _place = place;
-        if route.websocket {
-            return Box::pin(origin.open_websocket(request)).await;
-        }
-        let response = tenant.cache.serve(request, &options, now, origin).await?;
-        Ok(response.map(|body| body.into_passed().unwrap_or_else(Content::stream)))
-    })))
+    if route.websocket {
+        let opening = origin.open_websocket(request);
+        return Ok(Progress::Waiting(Box::pin(opening.inspect(|_| drop(place)))));
+    }
+    let serving = tenant.cache.serve(request, &options, now, origin).map(|response| {
+        drop(place);
+        Ok(response?.map(|body| body.into_passed().unwrap_or_else(Content::stream)))
+    });
+    Ok(Progress::Waiting(Box::pin(serving)))
 }
 
 fn find_tenant<'a>(
