@@ -29,7 +29,8 @@ use state::{Keeper, State};
 
 /// A request makes dozens of small allocations, and the C library's take a tenth of its time.
 #[global_allocator]
-static ALLOCATOR: vault::Allocator<mimalloc::MiMalloc> = vault::Allocator(mimalloc::MiMalloc);
+static ALLOCATOR: vault::Allocator<reuse::Allocator<mimalloc::MiMalloc>> =
+    vault::Allocator(reuse::Allocator(mimalloc::MiMalloc));
 
 /// A keyless CDN: TLS, cache and firewall inside trusted execution environments
 #[derive(Debug, Parser)]

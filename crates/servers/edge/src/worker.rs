@@ -89,7 +89,7 @@ pub(crate) fn start(
             Ok(runtime) => runtime,
             Err(error) => return drop(report.send(Err(error))),
         };
-        let result = runtime.block_on(async {
+        let work = async {
             if let Some(reception) = reception {
                 reception.open(&edge)?;
             }
@@ -97,7 +97,8 @@ pub(crate) fn start(
             spawn_local(Rc::new(Worker::new(edge, index)).run(inbox))
                 .await
                 .map_err(io::Error::other)
-        });
+        };
+        let result = reuse::during(|| runtime.block_on(work));
         // A name lookup that hangs must not hold up the stop.
         runtime.shutdown_background();
         let _ = report.send(result);
