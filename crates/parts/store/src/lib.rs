@@ -29,7 +29,6 @@ mod visit;
 
 use std::fmt;
 use std::hash::RandomState;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -101,9 +100,7 @@ impl Store {
     pub fn new(config: Config) -> Self {
         let disk = config.disk.filter(|disk| disk.limit > 0).and_then(|disk| {
             Disk::open(disk, config.memory)
-                .inspect_err(|error| {
-                    let _ = writeln!(io::stderr(), "phoenix: the disk cache is off: {error}");
-                })
+                .inspect_err(|error| notation::log(format_args!("the disk cache is off: {error}")))
                 .ok()
         });
         let budget = Budget::new(config.memory);

@@ -1,7 +1,6 @@
 //! The host's log. Nothing of a request, and nothing secret, may go into it.
 
 use std::fmt;
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -13,8 +12,7 @@ pub(crate) fn line(message: fmt::Arguments<'_>) {
 }
 
 fn line_of(speaker: &str, message: fmt::Arguments<'_>) {
-    // One write, so that lines from several processes do not mix.
-    let _ = std::io::stderr().write_all(format!("phoenix: {speaker}: {message}\n").as_bytes());
+    notation::log(format_args!("{speaker}: {message}"));
 }
 
 /// For a complaint that a flood could repeat without end.

@@ -12,7 +12,7 @@ mod spool;
 mod threads;
 
 use std::collections::{HashMap, HashSet};
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -273,8 +273,7 @@ impl Disk {
             *last = Some(Instant::now());
             drop(last);
             let folder = self.folder.display();
-            let _ =
-                writeln!(io::stderr(), "phoenix: the disk cache in {folder} loses hits: {error}");
+            notation::log(format_args!("the disk cache in {folder} loses hits: {error}"));
         }
     }
 
