@@ -19,10 +19,7 @@ pub fn run(input: &[u8]) {
     let (is_head, size) = (first >= 128, usize::from(first % 128) + 1);
     let at_once = read(bytes, bytes.len().max(1), is_head);
     assert!(at_once.as_ref().is_none_or(|reply| reply.body.len() < bytes.len()));
-    // Empty lines before a head are passed over only where they come together with it.
-    if let Some(in_pieces) = read(bytes, size, is_head) {
-        assert_eq!(Some(in_pieces), at_once);
-    }
+    assert_eq!(read(bytes, size, is_head), at_once);
 }
 
 fn read(bytes: &[u8], size: usize, is_head: bool) -> Option<Reply> {

@@ -27,6 +27,7 @@ enum State {
     /// It is empty once it has been read.
     Whole(Bytes),
     Coming(Box<Coming>),
+    Failed,
 }
 
 struct Coming {
@@ -65,7 +66,7 @@ impl ResponseBody {
     pub fn into_whole(self) -> Result<Bytes, Self> {
         match self.0 {
             State::Whole(bytes) => Ok(bytes),
-            State::Coming(_) => Err(self),
+            State::Coming(_) | State::Failed => Err(self),
         }
     }
 
@@ -118,12 +119,14 @@ impl Body for ResponseBody {
             State::Whole(bytes) if bytes.is_empty() => return Poll::Ready(None),
             State::Whole(bytes) => return Poll::Ready(Some(Ok(Frame::data(mem::take(bytes))))),
             State::Coming(coming) => coming,
+            State::Failed => return Poll::Ready(Some(Err(Error::Closed))),
         };
         let frame = ready!(coming.poll_frame(cx));
         coming.watch.restart();
-        if (!matches!(frame, Some(Ok(_))) || self.is_end_stream())
+        if matches!(frame, Some(Err(_))) {
+            self.0 = State::Failed;
+        } else if (frame.is_none() || self.is_end_stream())
             && let State::Coming(ended) = mem::replace(&mut self.0, State::Whole(Bytes::new()))
-            && !matches!(frame, Some(Err(_)))
         {
             ended.carrier.give_back(ended.place);
         }
@@ -142,6 +145,7 @@ impl Body for ResponseBody {
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
             State::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            State::Failed => SizeHint::new(),
             State::Coming(coming) => match &coming.carrier {
                 Carrier::Http1 { connection, .. } => connection.size_hint(),
                 Carrier::Http2 { incoming, .. } => incoming.size_hint(),

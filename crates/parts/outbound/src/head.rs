@@ -45,7 +45,9 @@ impl<'a> Head<'a> {
     ) -> Result<Self, Error> {
         let uri = &visitor.uri;
         let is_ready = uri.authority().is_none() && endpoint.base_path.is_empty();
-        let target = match uri.path_and_query().filter(|_| is_ready) {
+        // An HTTP/2 visitor may send `?a`, which the cache and the rules read as `/?a`.
+        let as_it_is = |target: &&PathAndQuery| is_ready && target.as_str().starts_with('/');
+        let target = match uri.path_and_query().filter(as_it_is) {
             Some(target) => Cow::Borrowed(target),
             None => Cow::Owned(target(uri, &endpoint.base_path)?),
         };

@@ -18,7 +18,9 @@ const LEAST_READ: usize = 8 * 1024;
 const MOST_READ: usize = 128 * 1024;
 /// A chunk's size with its extensions.
 const MAX_SIZE_LINE: usize = 4096;
-/// 1xx responses before the final one.
+/// By how much a body's extensions may outweigh its data.
+const MAX_EXTENSIONS: usize = 16 * 1024;
+/// 1xx responses and empty lines before the final response.
 const MAX_INTERIM: u32 = 10_000;
 
 /// Append to [`room`](Self::room) whenever a call is pending.
@@ -27,6 +29,8 @@ pub struct Reader {
     input: BytesMut,
     /// How much of the body has been given out.
     taken: usize,
+    /// How much of its size lines was more than a size needs.
+    extensions: usize,
     /// How much of `input` is known not to end a head or trailers.
     searched: usize,
     interim: u32,
@@ -74,19 +78,30 @@ impl Reader {
     /// The next final response, or a 101. `is_head` is whether it answers a HEAD.
     pub fn head(&mut self, is_head: bool) -> Poll<Result<Response<()>, Error>> {
         loop {
+            if self.interim > MAX_INTERIM {
+                return Poll::Ready(Err(Error::Malformed));
+            }
+            let empty_line = match self.input[..] {
+                [b'\r'] => return Poll::Pending,
+                [b'\r', b'\n', ..] => 2,
+                [b'\n', ..] => 1,
+                _ => 0,
+            };
+            if empty_line > 0 {
+                self.input.advance(empty_line);
+                self.interim += 1;
+                continue;
+            }
             let Some((mut response, hop)) = self.section(fields::head)? else {
                 return Poll::Pending;
             };
             let status = response.status();
             if !status.is_informational() || status == StatusCode::SWITCHING_PROTOCOLS {
-                (self.interim, self.taken) = (0, 0);
+                (self.interim, self.taken, self.extensions) = (0, 0, 0);
                 self.begin_body(&mut response, &hop, is_head)?;
                 return Poll::Ready(Ok(response));
             }
             self.interim += 1;
-            if self.interim > MAX_INTERIM {
-                return Poll::Ready(Err(Error::Malformed));
-            }
         }
     }
 
@@ -184,7 +199,10 @@ impl Reader {
         };
         let size = digits.and_then(|digits| digits.iter().try_fold(0, add));
         self.input.advance(end + 1);
-        size.map(Some).ok_or(Error::Malformed)
+        // A size has up to 16 digits, and then comes `\r`.
+        self.extensions += end.saturating_sub(17);
+        let is_modest = self.extensions.saturating_sub(self.taken) <= MAX_EXTENSIONS;
+        size.filter(|_| is_modest).map(Some).ok_or(Error::Malformed)
     }
 
     /// Parses lines up to an empty one. After a first try it waits for that line, so an origin that

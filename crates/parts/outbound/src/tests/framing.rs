@@ -89,8 +89,11 @@ fn a_length_that_could_be_read_in_two_ways_is_refused() {
 #[test]
 fn nothing_before_or_between_the_bodys_bytes_is_without_a_limit() {
     let field = |size| format!("A: {}\r\n", "a".repeat(size));
+    let extended = format!("1;{}\r\na\r\n", "a".repeat(1024));
     let head = |fields: String| format!("HTTP/1.1 204 No\r\n{fields}\r\n");
-    let cases: [(&dyn Fn(usize) -> String, usize); 5] = [
+    let cases: [(&dyn Fn(usize) -> String, usize); 7] = [
+        (&|count| "\r\n".repeat(count) + &head(field(1)), 10_000),
+        (&|count| format!("{CHUNKED}{}0\r\n\r\n", extended.repeat(count)), 16),
         (&|size| head(field(size)), 64 * 1024 - 24),
         (&|count| head(field(1).repeat(count)), 256),
         (&|count| "HTTP/1.1 102 On\r\n\r\n".repeat(count) + &head(field(1)), 10_000),

@@ -34,6 +34,16 @@ async fn an_http2_request_becomes_an_http1_request_with_one_cookie_field() {
 }
 
 #[tokio::test]
+async fn the_origin_gets_the_path_that_the_cache_goes_by() {
+    let origin = mirror("\r\n\r\n").await;
+    for (given, sent) in [("?a", "/?a"), ("/?a", "/?a"), ("/a?", "/a?"), ("*", "*")] {
+        let target = given.parse::<http::uri::PathAndQuery>().unwrap();
+        let seen = seen_by(&origin, Request::options(target).body(Full::default()).unwrap()).await;
+        assert!(seen.starts_with(&format!("OPTIONS {sent} HTTP/1.1\r\n")), "{seen}");
+    }
+}
+
+#[tokio::test]
 async fn the_origin_never_sees_two_lengths() {
     let both =
         || Request::get("/").header("content-length", 1).header("transfer-encoding", "chunked");
@@ -82,7 +92,9 @@ async fn a_body_that_stalls_times_out() {
     let (origin, _) = answering(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nok").await;
     let timeouts = Timeouts { idle: SHORT, ..Timeouts::default() };
     let response = upstream(&origin).send(request("GET", ""), timeouts).await.unwrap();
-    assert!(matches!(text(response).await, Err(Error::ResponseTimeout)));
+    let mut body = response.into_body();
+    assert!(matches!((&mut body).collect().await, Err(Error::ResponseTimeout)));
+    assert!(!http_body::Body::is_end_stream(&body) && body.collect().await.is_err());
 }
 
 #[tokio::test]
