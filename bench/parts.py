@@ -187,9 +187,9 @@ PARTS = [
     ),
     Part(
         "volumes",
-        "bench/volumes --rounds 3 --mib 256 --count 2000",
+        "bench/volumes --rounds 9 --mib 256 --count 2000",
         "--rounds 1 --mib 8 --count 40",
-        85,
+        190,
         ["gocryptfs", "fio"],
         storage.volumes,
     ),
@@ -205,9 +205,9 @@ PARTS = [
     ),
     Part(
         "sites",
-        "bench/sites --sites 10000 --starts 3 --rounds 5 --hits 8",
+        "bench/sites --sites 10000 --starts 3 --rounds 25 --hits 8",
         "--sites 40 --starts 2 --rounds 2 --hits 2",
-        115,
+        150,
         ["Debian's nginx"],
         fleet.sites,
     ),
