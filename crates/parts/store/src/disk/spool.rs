@@ -1,4 +1,7 @@
 //! Writes a cache file, under a temporary name until it is whole.
+//!
+//! What a worker has allocated comes back from the writer thread to be freed. The allocator is slow
+//! to reuse what another thread frees, which under a flood of small objects costs tens of MiB.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -78,7 +81,10 @@ impl Spool {
     pub(crate) async fn flush(mut self: Box<Self>) -> Option<Box<Self>> {
         let disk = self.disk.clone();
         let flushed = disk.writer.run(move || self.write_waiting().map(|()| self)).await?;
-        flushed.inspect_err(|error| disk.complain(error)).ok()
+        let mut spool = flushed.inspect_err(|error| disk.complain(error)).ok()?;
+        spool.waiting.clear();
+        spool.waiting_size = 0;
+        Some(spool)
     }
 
     /// Puts the file in its place, if `is_wanted` still says so once it is whole.
@@ -96,6 +102,7 @@ impl Spool {
             if let Err(error) = self.commit(name, length, &tail, is_wanted) {
                 self.disk.complain(&error);
             }
+            (self, tail)
         };
         disk.writer.run(commit).await;
     }
@@ -142,8 +149,10 @@ impl Spool {
     }
 
     fn write_waiting(&mut self) -> io::Result<()> {
-        self.waiting_size = 0;
-        std::mem::take(&mut self.waiting).iter().try_for_each(|piece| self.add(piece))
+        let waiting = std::mem::take(&mut self.waiting);
+        let written = waiting.iter().try_for_each(|piece| self.add(piece));
+        self.waiting = waiting;
+        written
     }
 
     fn add(&mut self, mut bytes: &[u8]) -> io::Result<()> {
