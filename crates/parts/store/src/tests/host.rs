@@ -1,7 +1,7 @@
 //! The disk tier, under a host that reads and changes its folder.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, thread};
 
 use cache::{Purge, Target};
 use tempfile::TempDir;
@@ -9,6 +9,7 @@ use tempfile::TempDir;
 use super::collapsing::settle;
 use super::*;
 use crate::DiskConfig;
+use crate::disk::{DiskKeys, Spool};
 
 /// More than two chunks, so that it is read piece by piece.
 const LARGE: usize = 700_000;
@@ -314,5 +315,29 @@ fn a_folder_that_cannot_be_made_costs_only_hits() {
             assert!(edge.store("/", "").await.body == pattern(LARGE));
         }
         assert_eq!((edge.asked(), edge.store.disk_used()), (2, 0));
+    });
+}
+
+#[test]
+fn what_the_writer_has_written_is_freed_by_the_thread_that_gave_it() {
+    struct Piece(std::sync::mpsc::Sender<thread::ThreadId>);
+    impl AsRef<[u8]> for Piece {
+        fn as_ref(&self) -> &[u8] {
+            b"piece"
+        }
+    }
+    impl Drop for Piece {
+        fn drop(&mut self) {
+            self.0.send(thread::current().id()).unwrap();
+        }
+    }
+    run(async {
+        let (_folder, edge) = fresh();
+        let keys = DiskKeys::new(&edge.key, secret::Digest::of(b""), 1);
+        let mut spool = Spool::new(edge.store.0.disk.as_ref().unwrap(), &keys).unwrap();
+        let (sender, freed_by) = std::sync::mpsc::channel();
+        spool.push(Bytes::from_owner(Piece(sender)));
+        let _spool = spool.flush().await.unwrap();
+        assert_eq!(freed_by.try_recv(), Ok(thread::current().id()));
     });
 }
