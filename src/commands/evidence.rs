@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clock::{Clock, Time};
-use notation::{ConfigError, ConfigFile, Size, file};
+use notation::{ConfigError, ConfigFile, Size, decode_text, file};
 use serde_json::{Map, Value, json};
-use tee::{Claims, Endorsements, Evidence, PlatformKind, Policy, Rule};
+use tee::{Claims, Endorsements, Evidence, PlatformKind, Policy, Refusal, Rule};
 
 use crate::failure::Failure;
 use crate::output::{log, print, print_json};
@@ -20,7 +20,7 @@ pub(crate) enum Command {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
-    /// In binary, hexadecimal or base64
+    /// In binary, hexadecimal or base64, or the report of `phoenix doctor --selftest`
     file: PathBuf,
     /// Intel's collateral, as JSON in dcap-qvl's layout
     #[arg(long, value_name = "FILE")]
@@ -53,7 +53,7 @@ pub(crate) fn run(Command::Verify(arguments): Command) -> Result<(), Failure> {
     let policy = arguments.policy.as_deref().map(|path| ConfigFile::read(path)?.parse::<Policy>());
     let (mut policy, now) =
         (policy.transpose()?, arguments.at.unwrap_or_else(|| Clock::host().now()));
-    let evidence = match Evidence::from_file(&read(&arguments.file)?) {
+    let evidence = match evidence_in(&read(&arguments.file)?) {
         Ok(evidence) => Ok(arguments.with_collateral(evidence)?),
         Err(refusal) => Err(refusal),
     };
@@ -83,6 +83,16 @@ pub(crate) fn run(Command::Verify(arguments): Command) -> Result<(), Failure> {
         claims.warnings().into_iter().for_each(log);
     }
     verdict.map_err(|refusal| Failure::new(format!("{}: {refusal}", arguments.file.display())))
+}
+
+/// Of a self-test's report only the evidence is read: nothing signs what else it says.
+fn evidence_in(file: &[u8]) -> Result<Evidence, Refusal> {
+    let report = serde_json::from_str::<Value>(&decode_text(file)).unwrap_or_default();
+    match report.pointer("/selftest/evidence") {
+        None => Evidence::from_file(file),
+        Some(Value::String(evidence)) => Evidence::from_file(evidence.as_bytes()),
+        Some(_) => Err(Refusal::Malformed("this self-test ended before it had any".into())),
+    }
 }
 
 impl Arguments {

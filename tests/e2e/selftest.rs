@@ -27,6 +27,7 @@ fn on_a_tpm_every_step_passes_and_the_reports_evidence_verifies_elsewhere() {
     let (failed, steps) = report(&setup, "report.json");
     assert_eq!((&failed["selftest"]["passed"], steps), (&Value::Bool(false), vec![]));
     assert_contains(&failed["checks"].to_string(), "tpm.sock: No such file");
+    assert_contains(&setup.run(&["evidence", "verify", "report.json"]).failure(1), "ended before");
 
     let Some(_tpm) = Swtpm::start(&setup.path("")) else { return };
     assert_contains(&setup.run(&arguments).success(), "does not hide memory");
@@ -34,7 +35,15 @@ fn on_a_tpm_every_step_passes_and_the_reports_evidence_verifies_elsewhere() {
     assert!(steps == STEPS && report["selftest"]["passed"] == true, "{report}");
     setup.write("evidence", report["selftest"]["evidence"].as_str().unwrap());
     let shown = setup.run(&["evidence", "verify", "evidence", "--write-policy", "p"]).success();
-    assert_contains(&shown, report["selftest"]["claims"]["identity"].as_str().unwrap());
+    let identity = report["selftest"]["claims"]["identity"].as_str().unwrap();
+    assert_contains(&shown, identity);
+
+    // As an editor saves it, and with a claim that the evidence does not make.
+    let edited = format!("\u{feff}{report:#}").replace('\n', "\r\n").replace(identity, "0");
+    setup.write("edited.json", edited);
+    for file in ["report.json", "edited.json"] {
+        assert_eq!(setup.run(&["evidence", "verify", file, "--policy", "p"]).success(), shown);
+    }
 }
 
 #[test]
