@@ -87,11 +87,16 @@ pub(crate) fn run(Command::Verify(arguments): Command) -> Result<(), Failure> {
 
 /// Of a self-test's report only the evidence is read: nothing signs what else it says.
 fn evidence_in(file: &[u8]) -> Result<Evidence, Refusal> {
-    let report = serde_json::from_str::<Value>(&decode_text(file)).unwrap_or_default();
+    let text = decode_text(file);
+    if !text.trim_start().starts_with('{') {
+        return Evidence::from_file(file);
+    }
+    let report: Value = serde_json::from_str(&text)
+        .map_err(|error| Refusal::Malformed(format!("its JSON is broken: {error}")))?;
     match report.pointer("/selftest/evidence") {
-        None => Evidence::from_file(file),
         Some(Value::String(evidence)) => Evidence::from_file(evidence.as_bytes()),
         Some(_) => Err(Refusal::Malformed("this self-test ended before it had any".into())),
+        None => Err(Refusal::Malformed("it is JSON, but no report of a self-test".into())),
     }
 }
 

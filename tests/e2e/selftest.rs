@@ -44,6 +44,10 @@ fn on_a_tpm_every_step_passes_and_the_reports_evidence_verifies_elsewhere() {
     for file in ["report.json", "edited.json"] {
         assert_eq!(setup.run(&["evidence", "verify", file, "--policy", "p"]).success(), shown);
     }
+    for (text, cause) in [("{}", "no report of a self-test"), ("{\n\"a\": 1,}", "line 2")] {
+        setup.write("other.json", text);
+        assert_contains(&setup.run(&["evidence", "verify", "other.json"]).failure(1), cause);
+    }
 }
 
 #[test]
