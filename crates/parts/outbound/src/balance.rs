@@ -100,6 +100,10 @@ impl Balance {
         ejected_until.store(until, Relaxed);
     }
 
+    pub(crate) fn passes_checks(&self, origin: usize) -> bool {
+        !self.0[origin].fails_checks.load(Relaxed)
+    }
+
     pub(crate) fn set_passes_checks(&self, origin: usize, passes: bool) {
         self.0[origin].fails_checks.store(!passes, Relaxed);
     }

@@ -1,9 +1,12 @@
 //! Active health checks.
 
 use std::pin::pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use http::header::{HOST, USER_AGENT};
 use http::request::Parts;
 use http::uri::PathAndQuery;
@@ -22,12 +25,45 @@ use crate::{Error, HealthCheck, SetupError, Timeouts};
 /// So that one lost packet changes nothing.
 const RESULTS_TO_CHANGE: u32 = 2;
 
+/// A site's probes. They run on the worker that asks first, and when that one ends, on the next.
+pub(crate) struct Checks {
+    probes: Vec<Probe>,
+    are_running: AtomicBool,
+}
+
+struct Running(Arc<Checks>);
+
 pub(crate) struct Probe {
     origin: usize,
     endpoint: Arc<Endpoint>,
     head: Parts,
     interval: Duration,
     timeout: Duration,
+}
+
+impl Checks {
+    pub(crate) fn of(probes: Vec<Probe>) -> Option<Arc<Self>> {
+        (!probes.is_empty()).then(|| Arc::new(Self { probes, are_running: false.into() }))
+    }
+
+    pub(crate) fn keep_running(self: &Arc<Self>, balance: &Arc<Balance>) {
+        // Every request comes here, and a load leaves the cache line shared between cores.
+        if !self.are_running.load(Relaxed) && !self.are_running.swap(true, Acquire) {
+            tokio::spawn(Running(self.clone()).run(Arc::downgrade(balance)));
+        }
+    }
+}
+
+impl Running {
+    async fn run(self, balance: Weak<Balance>) {
+        join_all(self.0.probes.iter().map(|probe| probe.run(&balance))).await;
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.are_running.store(false, Release);
+    }
 }
 
 impl Probe {
@@ -46,9 +82,9 @@ impl Probe {
     }
 
     /// Ends when the site is gone.
-    pub(crate) async fn run(self, balance: Weak<Balance>) {
-        let (mut passes, mut against) = (true, 0);
-        while balance.strong_count() > 0 {
+    async fn run(&self, balance: &Weak<Balance>) {
+        let mut against = 0;
+        while let Some(passes) = balance.upgrade().map(|it| it.passes_checks(self.origin)) {
             let answer = timeout(self.timeout, self.ask()).await;
             let passed =
                 matches!(answer, Ok(Ok(status)) if status.is_success() || status.is_redirection());
@@ -56,8 +92,8 @@ impl Probe {
             if against == RESULTS_TO_CHANGE
                 && let Some(balance) = balance.upgrade()
             {
-                (passes, against) = (passed, 0);
-                balance.set_passes_checks(self.origin, passes);
+                against = 0;
+                balance.set_passes_checks(self.origin, passed);
             }
             sleep(self.interval).await;
         }

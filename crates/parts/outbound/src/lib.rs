@@ -16,6 +16,7 @@ mod health;
 mod http1;
 mod http2;
 mod origin;
+mod per_thread;
 mod pool;
 mod socket;
 mod tls;

@@ -1,28 +1,28 @@
 //! The connections that one worker keeps for one site, and the bound on its requests.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{self, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use crate::http1::Connection;
 use crate::http2::Link;
+use crate::per_thread::PerThread;
 use crate::{Error, Settings};
 
-/// Workers beyond this many share pools with others.
-const SLOTS: usize = 128;
 /// Idle connections are looked at this many times before they are too old.
 const SWEEPS: u32 = 16;
 
 /// A site's pools, one for each worker that has used it.
 pub(crate) struct Pools {
     limits: Limits,
-    slots: OnceLock<Box<[OnceLock<Arc<Pool>>]>>,
+    pools: PerThread<Arc<Pool>>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +60,10 @@ struct Kept<T> {
     open: T,
 }
 
+/// The task that closes idle connections. They cannot outlast their worker's runtime, which drops
+/// this as it ends, so those that are left go with it.
+struct Sweeper(Weak<Pool>);
+
 /// The right to have one request in flight.
 pub(crate) struct Place(Arc<Pool>);
 
@@ -68,16 +72,14 @@ impl Pools {
         &Settings { max_active, max_idle, keep_idle, .. }: &Settings,
         origins: usize,
     ) -> Self {
-        Self { limits: Limits { origins, max_active, max_idle, keep_idle }, slots: OnceLock::new() }
+        Self {
+            limits: Limits { origins, max_active, max_idle, keep_idle },
+            pools: PerThread::new(),
+        }
     }
 
     pub(crate) fn local(&self) -> &Arc<Pool> {
-        static WORKERS: AtomicUsize = AtomicUsize::new(0);
-        thread_local! {
-            static SLOT: usize = WORKERS.fetch_add(1, Ordering::Relaxed) % SLOTS;
-        }
-        let slots = self.slots.get_or_init(|| (0..SLOTS).map(|_| OnceLock::new()).collect());
-        slots[SLOT.with(|slot| *slot)].get_or_init(|| {
+        self.pools.get_or(|| {
             let places = Semaphore::new(self.limits.max_active.min(Semaphore::MAX_PERMITS));
             Arc::new(Pool {
                 limits: self.limits,
@@ -103,11 +105,28 @@ impl Pool {
         Ok(Place(pool.clone()))
     }
 
+    /// Adds to the idle connections, and sees to it that they are swept.
+    fn add(pool: &Arc<Self>, add: impl FnOnce(&mut Idle)) {
+        let mut idle = pool.idle.lock();
+        add(&mut idle);
+        if mem::replace(&mut idle.is_swept, true) {
+            return;
+        }
+        // With no runtime, or one that is ending, the sweeper is dropped here and takes the lock.
+        drop(idle);
+        let sweeper = Sweeper(Arc::downgrade(pool));
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(sweeper.run(pool.limits.keep_idle / SWEEPS));
+        }
+    }
+}
+
+impl Sweeper {
     /// Closes connections that are too old or that the origin has closed, until none is left.
-    async fn sweep(pool: Weak<Self>, period: Duration) {
+    async fn run(self, period: Duration) {
         loop {
             sleep(period).await;
-            let Some(pool) = pool.upgrade() else { return };
+            let Some(pool) = self.0.upgrade() else { return };
             let mut idle = pool.idle.lock();
             idle.connections.retain_mut(|kept| {
                 kept.sweeps += 1;
@@ -118,9 +137,16 @@ impl Pool {
                 kept.sweeps < SWEEPS && kept.open.is_open()
             });
             if idle.connections.is_empty() && idle.links.is_empty() {
-                *idle = Idle::default();
                 return;
             }
+        }
+    }
+}
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        if let Some(pool) = self.0.upgrade() {
+            *pool.idle.lock() = Idle::default();
         }
     }
 }
@@ -143,11 +169,12 @@ impl Place {
     }
 
     pub(crate) fn keep(self, origin: usize, connection: Box<Connection>) {
-        let Some(mut idle) = self.swept() else { return };
-        idle.connections.push_back(Kept { origin, sweeps: 0, open: connection });
-        if idle.connections.len() > self.0.limits.max_idle {
-            idle.connections.pop_front();
-        }
+        Pool::add(&self.0, |idle| {
+            idle.connections.push_back(Kept { origin, sweeps: 0, open: connection });
+            if idle.connections.len() > self.0.limits.max_idle {
+                idle.connections.pop_front();
+            }
+        });
     }
 
     /// An HTTP/2 connection with room for one more request.
@@ -170,26 +197,13 @@ impl Place {
             return Ok(link);
         }
         let link = open.await?;
-        if let Some(mut idle) = self.swept() {
-            idle.links.push(Kept { origin, sweeps: 0, open: link.clone() });
-        }
+        Pool::add(&self.0, |idle| idle.links.push(Kept { origin, sweeps: 0, open: link.clone() }));
         Ok(link)
     }
 
     /// Lets the requests on `link` finish, and gives it no more.
     pub(crate) fn retire(&self, link: &Arc<Link>) {
         self.0.idle.lock().links.retain(|kept| !Arc::ptr_eq(&kept.open, link));
-    }
-
-    /// The idle connections, with a task that will close them. Without a runtime there is none.
-    fn swept(&self) -> Option<MutexGuard<'_, Idle>> {
-        let mut idle = self.0.idle.lock();
-        if !idle.is_swept {
-            let sweep = Pool::sweep(Arc::downgrade(&self.0), self.0.limits.keep_idle / SWEEPS);
-            Handle::try_current().ok()?.spawn(sweep);
-            idle.is_swept = true;
-        }
-        Some(idle)
     }
 }
 

@@ -1,15 +1,14 @@
 //! The way of a request: a place in the pool, an origin, a connection, and perhaps another try.
 
-use std::sync::{Arc, Once};
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, mem};
 
 use bytes::Bytes;
 use clock::Clock;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use http_body::Body;
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::balance::{Balance, MAX_ORIGINS, Outcome, Tried};
@@ -17,7 +16,7 @@ use crate::body::Carrier;
 use crate::connect::Endpoint;
 use crate::error::Failed;
 use crate::head::Head;
-use crate::health::Probe;
+use crate::health::{Checks, Probe};
 use crate::http1::Connection;
 use crate::http2::Link;
 use crate::pool::{Place, Pool, Pools};
@@ -39,8 +38,7 @@ struct Shared {
     balance: Arc<Balance>,
     pools: Pools,
     /// The first request starts them.
-    probes: Mutex<Vec<Probe>>,
-    first_request: Once,
+    checks: Option<Arc<Checks>>,
     created: Instant,
 }
 
@@ -77,8 +75,7 @@ impl Upstream {
             endpoints: endpoints.into(),
             balance: Arc::new(Balance::new(origins.iter().map(|origin| origin.backup))),
             pools: Pools::new(settings, origins.len()),
-            probes: Mutex::new(probes),
-            first_request: Once::new(),
+            checks: Checks::of(probes),
             created: Instant::now(),
         })))
     }
@@ -127,11 +124,9 @@ impl Shared {
         body: Source,
         timeouts: Timeouts,
     ) -> Result<Response<ResponseBody>, Error> {
-        self.first_request.call_once(|| {
-            for probe in mem::take(&mut *self.probes.lock()) {
-                tokio::spawn(probe.run(Arc::downgrade(&self.balance)));
-            }
-        });
+        if let Some(checks) = &self.checks {
+            checks.keep_running(&self.balance);
+        }
         let place = Pool::enter(self.pools.local(), timeouts.connect).await?;
         let errand = Errand { head, body, place, timeouts };
         let (balance, now) = (&self.balance, || self.created.elapsed());

@@ -17,20 +17,6 @@ async fn one_connection_serves_request_after_request() {
     }
 }
 
-#[tokio::test]
-async fn workers_and_sites_share_no_connection() {
-    let (origin, connections) = answering(OK).await;
-    let (site, other_site) = (upstream(&origin), upstream(&origin));
-    fetch(&site, "GET").await.unwrap();
-    fetch(&other_site, "GET").await.unwrap();
-    let worker = move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(fetch(&site, "GET")).unwrap()
-    };
-    tokio::task::spawn_blocking(worker).await.unwrap();
-    assert_eq!(connections.get(), 3);
-}
-
 /// Its first connection reads a second request and closes without an answer.
 async fn closing_on_reuse() -> (Upstream, Count) {
     let (origin, connections) = origin(|mut stream, _| async move {
@@ -81,20 +67,7 @@ async fn a_post_does_not_take_a_connection_that_the_origin_has_closed() {
 
 #[tokio::test]
 async fn idle_connections_are_closed_when_too_old_too_many_or_of_a_site_that_is_gone() {
-    let (closed, mut has_closed) = mpsc::unbounded_channel();
-    let (origin, _) = origin(move |mut stream, _| {
-        let closed = closed.clone();
-        async move {
-            while read_head(&mut stream).await.is_some() {
-                stream.write_all(OK).await.unwrap();
-            }
-            closed.send(()).unwrap();
-        }
-    })
-    .await;
-    let mut closes = async || {
-        tokio::time::timeout(Duration::from_secs(10), has_closed.recv()).await.unwrap();
-    };
+    let (origin, mut closes) = reporting_closes().await;
     let brief = upstream_with(&origin, &Settings { keep_idle: SHORT, ..Settings::default() });
     fetch(&brief, "GET").await.unwrap();
     closes().await;

@@ -1,18 +1,4 @@
-use std::sync::atomic::AtomicBool;
-
 use super::*;
-
-const OTHER: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nother";
-const DOWN: &[u8] = b"HTTP/1.1 503 Down\r\nContent-Length: 4\r\n\r\ndown";
-
-fn several(origins: &[Origin]) -> Upstream {
-    Upstream::new(origins, &Settings::default(), &Clock::host()).unwrap()
-}
-
-async fn backup() -> (Origin, Count) {
-    let (origin, connections) = answering(OTHER).await;
-    (Origin { backup: true, ..origin }, connections)
-}
 
 #[tokio::test]
 async fn origins_take_turns_each_on_its_own_connection() {
@@ -93,31 +79,9 @@ async fn when_all_origins_are_down_the_visitor_gets_their_page() {
 
 #[tokio::test]
 async fn a_health_check_takes_an_origin_out_and_brings_it_back() {
-    let is_well = Arc::new(AtomicBool::new(true));
-    let seen = is_well.clone();
-    let (mut checked, _) = origin(move |mut stream, _| {
-        let is_well = seen.clone();
-        async move {
-            while let Some(head) = read_head(&mut stream).await {
-                let is_check =
-                    head.starts_with("GET /well?x ") && head.contains("host: shop.example");
-                let fails = is_check && !is_well.load(Ordering::SeqCst);
-                stream.write_all(if fails { DOWN } else { OK }).await.unwrap();
-            }
-        }
-    })
-    .await;
-    let (interval, timeout) = (Duration::from_millis(5), Duration::from_secs(10));
-    checked.health = Some(HealthCheck {
-        host: "shop.example".into(),
-        path: "/well?x".into(),
-        interval,
-        timeout,
-    });
-    let upstream = several(&[checked, backup().await.0]);
+    let (upstream, is_well) = checked().await;
     for (well, expected) in [(true, "ok"), (false, "other"), (true, "ok")] {
         is_well.store(well, Ordering::SeqCst);
-        let changed = async { while fetch(&upstream, "GET").await.unwrap() != expected {} };
-        tokio::time::timeout(timeout, changed).await.unwrap();
+        fetch_until(&upstream, expected).await;
     }
 }

@@ -6,9 +6,10 @@ mod failover;
 mod framing;
 mod http2;
 mod messages;
+mod workers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,7 +24,10 @@ use tokio::sync::{Notify, mpsc};
 use crate::*;
 
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
+const OTHER: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nother";
+const DOWN: &[u8] = b"HTTP/1.1 503 Down\r\nContent-Length: 4\r\n\r\ndown";
 const SHORT: Duration = Duration::from_millis(60);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs `serve` for each connection, with its number from 0. Also returns their count.
 async fn origin<F>(serve: impl Fn(TcpStream, usize) -> F + Send + 'static) -> (Origin, Count)
@@ -61,6 +65,54 @@ async fn answering(response: &'static [u8]) -> (Origin, Count) {
     .await
 }
 
+/// Answers each request, and reports each connection that is closed.
+async fn reporting_closes() -> (Origin, impl AsyncFnMut()) {
+    let (closed, mut has_closed) = mpsc::unbounded_channel();
+    let (origin, _) = origin(move |mut stream, _| {
+        let closed = closed.clone();
+        async move {
+            while read_head(&mut stream).await.is_some() {
+                stream.write_all(OK).await.unwrap();
+            }
+            let _ = closed.send(());
+        }
+    })
+    .await;
+    (origin, async move || {
+        tokio::time::timeout(PATIENCE, has_closed.recv()).await.unwrap();
+    })
+}
+
+/// A site with a backup, and an origin that passes its checks while the flag is set.
+async fn checked() -> (Upstream, Arc<AtomicBool>) {
+    let is_well = Arc::new(AtomicBool::new(true));
+    let seen = is_well.clone();
+    let (mut checked, _) = origin(move |mut stream, _| {
+        let is_well = seen.clone();
+        async move {
+            while let Some(head) = read_head(&mut stream).await {
+                let is_check =
+                    head.starts_with("GET /well?x ") && head.contains("host: shop.example");
+                let fails = is_check && !is_well.load(Ordering::SeqCst);
+                let _ = stream.write_all(if fails { DOWN } else { OK }).await;
+            }
+        }
+    })
+    .await;
+    checked.health = Some(HealthCheck {
+        host: "shop.example".into(),
+        path: "/well?x".into(),
+        interval: Duration::from_millis(5),
+        timeout: PATIENCE,
+    });
+    (several(&[checked, backup().await.0]), is_well)
+}
+
+async fn backup() -> (Origin, Count) {
+    let (origin, connections) = answering(OTHER).await;
+    (Origin { backup: true, ..origin }, connections)
+}
+
 /// A port that refuses connections for as long as the socket lives.
 fn dead() -> (Origin, TcpSocket) {
     let socket = TcpSocket::new_v4().unwrap();
@@ -88,6 +140,10 @@ fn upstream_with(origin: &Origin, settings: &Settings) -> Upstream {
     Upstream::new(std::slice::from_ref(origin), settings, &Clock::host()).unwrap()
 }
 
+fn several(origins: &[Origin]) -> Upstream {
+    Upstream::new(origins, &Settings::default(), &Clock::host()).unwrap()
+}
+
 fn request(method: &str, body: &'static str) -> Request<Full<Bytes>> {
     Request::builder().method(method).uri("/").body(Full::from(body)).unwrap()
 }
@@ -111,4 +167,9 @@ async fn text(response: Response<ResponseBody>) -> Result<String, Error> {
 
 async fn fetch(upstream: &Upstream, method: &str) -> Result<String, Error> {
     text(upstream.send(request(method, ""), Timeouts::default()).await?).await
+}
+
+async fn fetch_until(upstream: &Upstream, expected: &str) {
+    let fetching = async { while fetch(upstream, "GET").await.unwrap() != expected {} };
+    tokio::time::timeout(PATIENCE, fetching).await.unwrap();
 }
