@@ -37,7 +37,6 @@ struct Shared {
     endpoints: Box<[Arc<Endpoint>]>,
     balance: Arc<Balance>,
     pools: Pools,
-    /// The first request starts them.
     checks: Option<Arc<Checks>>,
     created: Instant,
 }
